@@ -1,5 +1,6 @@
 """Times memplan's commands as whole processes, and one simulation, each beside a peer or a baseline."""
 
+import random
 import statistics
 import subprocess
 import tempfile
@@ -55,6 +56,34 @@ def report(name: str, command: list[str], runs: int) -> None:
     print(f"| {name} | {statistics.median(seconds) * 1000:,.0f} ms | {max(megabytes):,.0f} MB |", flush=True)
 
 
+def time_large_inputs(folder: Path) -> None:
+    """Each at a tenth of its size too, and beside a program that only reads the file."""
+    generator = random.Random(0)
+    steps = "".join(
+        f"\r {i // 50}%|█▏  | {i}/5000 [10:00<1:13:20,  5.00s/it]\x1b[0m[rank{i % 8}]: loss {generator.random():.4f}\n"
+        for i in range(5000)
+    ).encode()
+    for tenths in (1, 10):
+        lengths, log = folder / "lengths.txt", folder / "train.log"
+        lengths.write_text("".join(f"{1 + int(generator.lognormvariate(6, 1))}\n" for _ in range(tenths * 10**5)))
+        log.write_bytes(steps * (tenths * 2 * 10**7 // len(steps)) + (ROOT / "tests/data/late-oom.log").read_bytes())
+        job = f"check {LORA} cutoff_len=65536 --device a100-80gb --devices 64 --json".split()
+        report(
+            f"`check` 8B LoRA on 64 ranks, with {tenths * 10**5:,} lengths",
+            [str(MEMPLAN), *job, f"--lengths={lengths}"],
+            5,
+        )
+        report(f"`diagnose` a log of {tenths * 20} MB", [str(MEMPLAN), "diagnose", str(log), "--json"], 5)
+    report(
+        "baseline: `sort -n` of the 1,000,000 lengths", ["sort", "-n", "-o", str(folder / "sorted"), str(lengths)], 5
+    )
+    report(
+        "baseline: `grep -i` for three phrases in the 200 MB",
+        ["grep", "-ciE", "out of memory|killed|exitcode", str(log)],
+        5,
+    )
+
+
 def seconds_and_gib(*command: str | Path) -> tuple[float, float]:
     seconds, peak = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT).stdout.split()
     return float(seconds), int(peak) / 2**30
@@ -79,6 +108,8 @@ def main() -> None:
     for name, arguments in COMMANDS.items():
         words = arguments.split()
         report(name, [str(MEMPLAN), *words, "--json"], RUNS[words[0]])
+    with tempfile.TemporaryDirectory() as folder:
+        time_large_inputs(Path(folder))
     if not stack.PYTHON.exists():
         print("\nThe peers need the stack that validation/setup.sh installs.")
         return

@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <iostream>
 
 #include "cli/installed_stack.hpp"
 #include "cli/options.hpp"
+#include "model_specs/text_stream.hpp"
 #include "planner/plan_files.hpp"
 #include "reports/compare_table.hpp"
+#include "reports/diagnosis_text.hpp"
 #include "reports/html_report.hpp"
 #include "reports/json_report.hpp"
 #include "reports/lifetime_graph.hpp"
@@ -66,6 +69,15 @@ Outcome run_compare(const Options& options, bool shows_progress) {
           format(found)};
 }
 
+Outcome run_diagnose(const Options& options) {
+  std::ifstream file = options.log == "-" ? std::ifstream() : open_file(options.log);
+  const LogFacts log = read_log(options.log == "-" ? std::cin : file);
+  const bool has_job = !options.request.config.empty() || !options.request.overrides.empty();
+  const Diagnosis diagnosis = has_job ? diagnose(log, options.request, options.counts_devices) : diagnose(log);
+  return {status_of(diagnosis.cause != Cause::unknown),
+          (options.json ? diagnosis_as_json : diagnosis_as_text)(diagnosis)};
+}
+
 }  // namespace
 
 Outcome run_command(const std::vector<std::string>& arguments, const Surroundings& surroundings) try {
@@ -75,6 +87,7 @@ Outcome run_command(const std::vector<std::string>& arguments, const Surrounding
     case Command::check: return run_check(options);
     case Command::plan: return run_plan(options);
     case Command::compare: return run_compare(options, surroundings.shows_progress);
+    case Command::diagnose: return run_diagnose(options);
     case Command::models: return {0, (options.json ? models_as_json : models_as_text)(catalog_models())};
     case Command::devices: return {0, (options.json ? devices_as_json : devices_as_text)(catalog_devices())};
     case Command::help: break;

@@ -26,8 +26,10 @@ constexpr const char* kExamples = R"(Examples:
   memplan plan train.yaml --device ascend-910b3 --devices 8 --host-memory 1500 --out planned
   memplan plan train.yaml --device l40s --devices 4 --goal length --keep deepspeed
   memplan compare train.yaml --host-memory 512 --total-tokens 2e9 --price h200=3.5 --price l40s=0.9
+  memplan check train.yaml --device l40s --devices 3 --lengths lengths.txt
+  memplan diagnose train.log --config train.yaml --devices 3
 
-Exit status: 0 fits (or a plan was found), 1 does not fit (or none was), 2 bad input.)";
+Exit status: 0 fits (or a plan or a cause was found), 1 does not fit (or none was), 2 bad input.)";
 
 template <typename Number, typename Target>
 CLI::Option* add_number(CLI::App& command, const std::string& name, Target& target, Number least, Number most,
@@ -46,7 +48,6 @@ CLI::Option* add_number(CLI::App& command, const std::string& name, Target& targ
 }
 
 void add_job_options(CLI::App& command, Request& request) {
-  command.add_option("config", request.overrides, "LLaMA-Factory YAML or JSON file, then any key=value")->type_name("");
   add_number<Count>(command, "--nodes", request.nodes, 1, kMostRanks, "Nodes (default: 8 ranks each)");
   add_number<double>(command, "--device-memory", request.device_memory_gib, 1, kMostGib,
                      "The total that PyTorch reports");
@@ -54,6 +55,8 @@ void add_job_options(CLI::App& command, Request& request) {
                      "RAM of a node (default: not judged)");
   add_number<Count>(command, "--tokens", request.tokens, 1, kLongestSample,
                     "Length of every sample (default: the worst batch)");
+  command.add_option("--lengths", request.lengths, "The dataset's lengths, from `python -m memplan.lengths`")
+      ->type_name("FILE");
   add_number<Count>(command, "--image-size", request.media.image_side, 1, kLargestImageSide,
                     "Every sample holds a square image of this side")
       ->type_name("PX");
@@ -113,6 +116,14 @@ void add_plan_options(CLI::App& command, Options& options) {
           "Put only the DeepSpeed JSON on standard output")
       ->check(CLI::IsMember({"deepspeed"}))
       ->excludes("--json");
+}
+
+void add_diagnose_options(CLI::App& command, Options& options) {
+  command.add_option("log", options.log, "The job's output, or - for standard input")->type_name("")->required();
+  command.add_option("settings", options.request.overrides, "Any key=value of the job")->type_name("");
+  command.add_option("--config", options.request.config, "The job's config, to find the tensor, the length and a fix")
+      ->type_name("FILE");
+  add_hardware_options(command, options.request);
 }
 
 struct MarketWords {
@@ -217,8 +228,11 @@ Options parse_options(const std::vector<std::string>& arguments) {
   const auto add_command = [&](const char* name, Command command, const char* help) {
     CLI::App* added = app.add_subcommand(name, help)->callback([&options, command] { options.command = command; });
     if (command <= Command::plan) add_hardware_options(*added, options.request);
-    if (command <= Command::compare) add_job_options(*added, options.request);
+    if (command == Command::diagnose) add_diagnose_options(*added, options);
+    if (command <= Command::diagnose) add_job_options(*added, options.request);
     if (command <= Command::compare) {
+      added->add_option("config", options.request.overrides, "LLaMA-Factory YAML or JSON file, then any key=value")
+          ->type_name("");
       added->add_option("--html", options.html, "Write a page with charts")->type_name("FILE");
     }
     added->footer(kExamples);
@@ -232,6 +246,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
   CLI::App* compare = add_command("compare", Command::compare, "Plan the job on each kind of device");
   MarketWords words;
   add_compare_options(*compare, options, words);
+  add_command("diagnose", Command::diagnose, "Name the cause of a failed run from its log");
   add_command("models", Command::models, "List the built-in models");
   add_command("devices", Command::devices, "List the built-in devices");
 
@@ -245,10 +260,11 @@ Options parse_options(const std::vector<std::string>& arguments) {
     throw InputError(fmt::format("{}; see `memplan --help`", error.what()));
   }
   if (app.get_subcommands().empty()) {
-    throw InputError("name a command: check, plan, compare, models or devices; see `memplan --help`");
+    throw InputError("name a command: check, plan, compare, diagnose, models or devices; see `memplan --help`");
   }
-  take_config(options.request);
-  bool counts_devices = options.command <= Command::compare && app.get_subcommands().front()->count("--devices") > 0;
+  if (options.command != Command::diagnose) take_config(options.request);
+  bool& counts_devices = options.counts_devices;
+  counts_devices = options.command <= Command::diagnose && app.get_subcommands().front()->count("--devices") > 0;
   if (dashes != arguments.end()) {
     counts_devices = take_pasted({dashes + 1, arguments.end()}, counts_devices, options.request);
   }

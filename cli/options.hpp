@@ -7,7 +7,7 @@
 
 namespace memplan {
 
-enum class Command { check, plan, compare, models, devices, help };
+enum class Command { check, plan, compare, diagnose, models, devices, help };
 
 struct Options {
   Command command = Command::check;
@@ -15,6 +15,8 @@ struct Options {
   Wishes wishes;
   Market market;
   std::vector<std::string> compared;  // the devices, as they were named
+  std::string log;                    // `-` for standard input
+  bool counts_devices = false;
   bool json = false;
   bool csv = false;
   std::string out;

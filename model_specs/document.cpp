@@ -12,6 +12,7 @@
 
 #include "model_specs/errors.hpp"
 #include "model_specs/text.hpp"
+#include "model_specs/text_stream.hpp"
 #include "model_specs/units.hpp"
 
 namespace memplan {
@@ -109,11 +110,7 @@ Document::Document(Json root, std::string source)
 }
 
 Document Document::read(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::error_code ignored;
-  if (!file || std::filesystem::is_directory(path, ignored)) {
-    throw InputError(path + ": cannot be read as a file; check the path");
-  }
+  std::ifstream file = open_file(path);
   std::string text(kLargestFile + 1, '\0');
   text.resize(file.read(text.data(), static_cast<std::streamsize>(text.size())).gcount());
   if (std::ssize(text) > kLargestFile) throw InputError(path + ": larger than the limit of 1 MiB; is it a config?");

@@ -14,6 +14,7 @@
 #include "model_specs/keys.hpp"
 #include "model_specs/refusals.hpp"
 #include "model_specs/text.hpp"
+#include "model_specs/text_stream.hpp"
 
 namespace memplan {
 namespace {
@@ -80,7 +81,46 @@ ModelSpec quantized_as_asked(ModelSpec model, const Fields& train, const char* k
   return model;
 }
 
+std::shared_ptr<const Dataset> read_lengths(const Request& request, const Fields& train, const ModelSpec& model) {
+  if (request.lengths.empty()) return nullptr;
+  if (request.tokens || request.media.image_side || request.media.images || request.media.video_frames) {
+    throw InputError("--lengths: it gives each sample's size, so leave out --tokens and the options for pictures");
+  }
+  std::ifstream file = open_file(request.lengths);
+  return std::make_shared<const Dataset>(read_dataset(file, request.lengths, PictureSizer(train, model)));
+}
+
+void apply_dataset(const Fields& train, Scenario& scenario) {
+  const Dataset& data = *scenario.data;
+  const Job& job = scenario.job;
+  if (job.stage == Stage::chat) throw InputError("--lengths: a chat has no dataset; use --tokens");
+  scenario.schedule = read_schedule(train, scenario.stack.behaviour);
+  Patches images = data.train.most_images;
+  Patches frames = data.train.most_frames;
+  images.cover(data.eval.most_images);
+  frames.cover(data.eval.most_frames);
+  scenario.media = {images.as_pictures(), frames.as_pictures(), scenario.media.adds_dummy_image, true};
+
+  const auto warn = [&](const char* id, const std::string& text) {
+    scenario.warnings.push_back({id, data.source + text});
+  };
+  if (job.packs && data.train.lengths.front().tokens < job.cutoff - 1) {
+    warn("lengths_not_packed", " was not written for this packing, so each line is taken for a full row");
+  } else if (data.train.shortest_cut > 0 && data.train.shortest_cut < job.cutoff - 1) {
+    warn("lengths_cut",
+         fmt::format(" was cut at {} tokens, so the samples that were cut are taken to fill cutoff_len; write it again",
+                     data.train.shortest_cut));
+  }
+  if (job.eval_batch && data.eval.rows.empty() && scenario.longest_sample() < job.cutoff) {
+    warn("eval_lengths_assumed", " has no evaluation samples, so they are taken to be no longer than its longest");
+  }
+}
+
 }  // namespace
+
+Count Scenario::longest_sample() const {
+  return data && !job.packs ? data->train.longest(job.cutoff) : tokens.value_or(job.cutoff);
+}
 
 Count Scenario::longest_supported() const {
   constexpr Count kMostTokens = 1 << 24;
@@ -112,7 +152,8 @@ Sources read_sources(const Request& request) {
     sources.environment[name] = value;
   }
   if (request.margin_gib) sources.margin = from_gib(*request.margin_gib);
-  sources.files = {request.config, request.device, sources.model.source};
+  sources.data = read_lengths(request, train, sources.model);
+  sources.files = {request.config, request.device, request.lengths, sources.model.source};
   for (const std::optional<Document>& document : {sources.deepspeed, sources.adapter}) {
     if (document) sources.files.push_back(document->source());
   }
@@ -143,6 +184,8 @@ Scenario resolve(const Sources& sources) {
     scenario.reference = as_loaded(quantized_as_asked(named, train, "ref_model_quantization_bit"), train, scenario);
   }
   scenario.media = read_media(train, sources.media, sources.model, job.stage, sources.tokens.has_value());
+  scenario.data = sources.data;
+  if (scenario.data) apply_dataset(train, scenario);
   refuse_combinations(train, scenario);
   if (scenario.model.latent && train.flag("trust_remote_code")) {
     scenario.warnings.push_back({"remote_code_not_modelled",

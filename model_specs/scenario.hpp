@@ -1,12 +1,15 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "model_specs/cluster.hpp"
+#include "model_specs/dataset.hpp"
 #include "model_specs/job.hpp"
 #include "model_specs/media.hpp"
+#include "model_specs/schedule.hpp"
 
 // Request → Sources → Scenario: what was asked, the documents that it names, and what they mean together.
 namespace memplan {
@@ -28,6 +31,7 @@ struct Request {
   std::string stack;
   std::string assumed_family;
   MediaRequest media;
+  std::string lengths;  // a path; may be empty
 };
 
 // The planner edits these and resolves them again, so the files that it writes mean what it simulated.
@@ -43,6 +47,7 @@ struct Sources {
   Cluster hardware;  // without what the environment decides
   std::optional<Bytes> margin;
   std::optional<Count> tokens;
+  std::shared_ptr<const Dataset> data;
   std::vector<std::string> files;  // that were read, or may have been
   Warnings warnings;
 };
@@ -58,6 +63,10 @@ struct Scenario {
   Media media;
   std::optional<ModelSpec> reference;  // if it is a model of its own
 
+  std::shared_ptr<const Dataset> data;  // if the lengths are known
+  Schedule schedule;                    // read only then
+
+  Count longest_sample() const;  // of those that it trains on
   // The limit on a sample's length with these batches, which keeps every byte count within 64 bits.
   Count longest_supported() const;
 };

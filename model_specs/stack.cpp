@@ -75,6 +75,7 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
     const bool is_like_mistral = family == "mistral" || family == "mixtral" || family.starts_with("gemma");
     return transformers(family == "llama" ? llama : is_like_mistral ? mistral : qwen);
   };
+  const bool is_qwen_moe = family == "qwen2_moe" || family == "qwen3_moe";
   const bool has_attention_classes = !transformers(family == "qwen2_vl" || family == "qwen2_5_vl" ? 53 : 48);
   return {
       .fuses_adamw_by_default = transformers(54) && since("torch", {2, 8}),
@@ -106,10 +107,16 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
       .resumes_with_saved_batch = !since("transformers", {5, 2}),
       .flash_attention_crashes = since("transformers", {5, 6}) && !since("transformers", {5, 6, 1}),
 
+      .flash_misreads_3d_positions =
+          since("transformers", {5, 2}) && !since("transformers", {5, 4}) && !since("llamafactory", {0, 9, 5}),
+      .seeds_each_epoch = transformers(38),
+      .reads_data_seed = transformers(46) && since("accelerate", {1, 1}),
+      .epochs_end_steps = transformers(46),
+      .counts_short_steps = transformers(52),
       .efficient_kernel_takes_mask = since("torch", {2, 1}),
       .has_larger_context = !since("torch", {2, 1}),
       .foreach_divides_into_copy = !since("torch", {2, 1}),
-      .optimizers_index_in_32_bits = !since("torch", {2, 9}) || !since("deepspeed", {0, 18, 1}),
+      .adamw_indexes_in_32_bits = !since("torch", {2, 9}),
 
       .dora_always_repeats_base = !since("peft", {0, 14}),
       .adapts_grouped_experts = since("peft", {0, 19}),
@@ -148,6 +155,14 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
       .stage3_pins_masters = since("deepspeed", {0, 20}),
       .offload_pins_by_default = since("deepspeed", {0, 19, 5}),
 
+      .fused_adam_indexes_in_32_bits = !since("deepspeed", {0, 18, 1}),
+      .stage3_miscounts_gradients = since("deepspeed", {0, 16}) && !since("deepspeed", {0, 16, 8}),
+      .stage3_gathers_experts_whole =
+          (since("deepspeed", {0, 13}) &&
+           since("llamafactory", family == "mixtral"
+                                     ? Version{0, 5}
+                                     : Version{0, 9, is_qwen_moe || family.starts_with("deepseek") ? 3 : 4})) ||
+          (since("deepspeed", {0, 18}) && (family == "mixtral" || is_qwen_moe)),
       .ascend_rounds_pinned_memory = since("torch_npu", {2, 6}),
   };
 }

@@ -41,12 +41,17 @@ struct Behaviour {
   bool embeddings_keep_fp32_state = true;  // under 8-bit AdamW
   bool resumes_with_saved_batch = false;
   bool flash_attention_crashes = false;
+  bool flash_misreads_3d_positions = false;  // as three packed samples, unless LLaMA-Factory flattens them
+  bool seeds_each_epoch = true;
+  bool reads_data_seed = true;
+  bool epochs_end_steps = true;    // so that an epoch's last step may be short
+  bool counts_short_steps = true;  // when it works out the length of the run
 
   // torch
   bool efficient_kernel_takes_mask = true;
   bool has_larger_context = false;
   bool foreach_divides_into_copy = false;
-  bool optimizers_index_in_32_bits = false;  // its own, or DeepSpeed's
+  bool adamw_indexes_in_32_bits = false;
 
   // PEFT
   bool dora_always_repeats_base = false;  // and not only under dropout
@@ -88,6 +93,9 @@ struct Behaviour {
   bool offload_sums_own_share = false;  // of the gradients, under ZeRO-1 and 2
   bool stage3_pins_masters = false;
   bool offload_pins_by_default = false;
+  bool fused_adam_indexes_in_32_bits = false;
+  bool stage3_miscounts_gradients = false;
+  bool stage3_gathers_experts_whole = true;  // by DeepSpeed's list of leaf modules, or LLaMA-Factory's
 
   // torch_npu
   bool ascend_rounds_pinned_memory = true;

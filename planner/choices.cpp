@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "simulator/training.hpp"
+#include "simulator/hazards.hpp"
 
 namespace memplan {
 namespace {
@@ -33,12 +33,6 @@ constexpr std::array<ZeroSize, 5> kZeroSizes = {{
     {"stage3_max_reuse_distance", &DeepSpeed::max_reuse_distance, 0, 0},
     {"sub_group_size", &DeepSpeed::sub_group, 100'000'000, 0},
 }};
-
-// Optimizer kernels that overflow on a flat partition crash, or silently skip updates.
-bool overflows_partitions(const Scenario& scenario) {
-  return scenario.stack.behaviour.optimizers_index_in_32_bits &&
-         count_trainable(scenario) / scenario.cluster.ranks >= Count{1} << 31;
-}
 
 }  // namespace
 
@@ -104,14 +98,12 @@ std::vector<Sharding> Choices::shardings() const {
     if (!is_alone) found.push_back({3, true, false, pins_memory});
     found.push_back({3, true, true, pins_memory});
   }
-  const bool overflows = overflows_partitions(scenario_);
   std::erase_if(found, [&](const Sharding& sharding) {
     if (sharding == own_.sharding) return false;
     if (job().optimizer == OptimizerKind::adafactor) return true;
-    if (overflows && sharding.stage < 3 && !sharding.offloads_optimizer) return true;
     Sources sources = base_;
     set_sharding(sources, sharding);
-    return !pins_.allow(base_, sources) || !runs(sources);
+    return !pins_.allow(base_, sources) || !runs(sources) || overflows_partition(resolve(sources));
   });
   if (job().deepspeed && std::ranges::count(found, own_.sharding) == 0) found.insert(found.begin(), own_.sharding);
   return found;

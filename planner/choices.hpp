@@ -31,6 +31,7 @@ class Choices {
   Choices(Sources base, Wishes wishes);
 
   const Candidate& own() const { return own_; }
+  bool pads_batches() const { return scenario_.data && !job().packs; }
   const Job& job() const { return scenario_.job; }
   const std::vector<Candidate>& all() const { return all_; }  // those that should be faster come first
 

@@ -18,12 +18,13 @@ bool is_no_faster(const Sharding& a, const Sharding& b) {
          a.offloads_parameters >= b.offloads_parameters && a.pins_memory <= b.pins_memory;
 }
 
-// Liger's loss works in chunks, which is slower for short samples, and generous buckets cost copies.
+// Liger's loss works in chunks, which is slower for short samples, generous buckets cost copies, and a larger
+// batch of real samples has more padding.
 bool is_no_faster(const Candidate& a, const Candidate& b, const Choices& choices) {
   return is_no_faster(a.sharding, b.sharding) &&
          (a.buckets == b.buckets || (a.buckets == Buckets::lean && b.buckets == Buckets::own)) &&
-         choices.recomputes_as_much(a, b) && a.batch <= b.batch && a.attention <= b.attention &&
-         a.uses_liger == b.uses_liger;
+         choices.recomputes_as_much(a, b) && (choices.pads_batches() ? a.batch == b.batch : a.batch <= b.batch) &&
+         a.attention <= b.attention && a.uses_liger == b.uses_liger;
 }
 
 bool has_same_kernels(const Candidate& a, const Candidate& b) {

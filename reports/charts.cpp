@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "reports/words.hpp"
@@ -27,13 +28,10 @@ double tick_step(double range) {
 // A plot of bytes against a range from 0 to `width`.
 class Plot {
  public:
+  explicit Plot(double width) : width_(width), height_(1) {}
   Plot(double width, Bytes height) : width_(width), height_(1.06 * in_gib(height)) {
     const double step = tick_step(height_);
-    for (int i = 0; i * step < height_; ++i) {
-      const double at = y(from_gib(i * step));
-      add(R"(<path class="grid" d="M{} {:.1f}H{}"/>)", kLeft, at, kRight);
-      label(kLeft - 6, at + 4, "end", fmt::format("{:g}", i * step));
-    }
+    for (int i = 0; i * step < height_; ++i) add_level(y(from_gib(i * step)), fmt::format("{:g}", i * step));
     label(kLeft - 6, kTop - 12, "end", "GiB");
   }
 
@@ -47,6 +45,11 @@ class Plot {
 
   void label(double at_x, double at_y, const char* anchor, const std::string& text) {
     add(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", at_x, at_y, anchor, text);
+  }
+
+  void add_level(double at, const std::string& text) {
+    add(R"(<path class="grid" d="M{} {:.1f}H{}"/>)", kLeft, at, kRight);
+    label(kLeft - 6, at + 4, "end", text);
   }
 
   void mark(double value, Bytes bytes, const std::string& text) {
@@ -141,9 +144,41 @@ std::string length_chart(const Anatomy& anatomy, const Report& report) {
   plot.add(R"("/>)");
   plot.add_capacity(scenario.cluster.capacity());
   plot.add_token_axis();
-  const Count own = scenario.tokens.value_or(scenario.job.cutoff);
+  const Count own = scenario.longest_sample();
   plot.mark(static_cast<double>(own), report.peak.allocated, "this job");
   return plot.finish("Memory against length");
+}
+
+std::string dataset_chart(const Report& report) {
+  constexpr Count kBars = 88;
+  const Scenario& scenario = report.scenario;
+  const Count longest = scenario.longest_sample();
+  const Count each = ceil_div(std::max(longest, std::min(report.max_tokens, 2 * longest)) * 21 / 20 + 1, kBars);
+  std::map<std::pair<Count, bool>, Count> bars;  // and whether those are too long
+  for (const auto& [tokens, rows] : scenario.data->train.lengths) {
+    const Count length = scenario.job.packs ? longest : std::min(tokens, longest);
+    bars[{length / each, length > report.max_tokens}] += rows;
+  }
+  Count most = 1;
+  for (const auto& [bar, rows] : bars) most = std::max(most, rows);
+  const double decades = std::ceil(std::log10(most + 1));
+  const auto y = [&](double power) { return kBottom - (kBottom - kTop) * (power + 0.25) / (decades + 0.25); };
+
+  Plot plot(static_cast<double>(each * kBars));
+  for (int power = 0; power <= decades; ++power) plot.add_level(y(power), grouped(std::llround(std::pow(10, power))));
+  plot.label(kLeft - 6, kTop - 12, "end", "samples");
+  for (const auto& [bar, rows] : bars) {
+    const double top = y(std::log10(rows));
+    plot.add(R"(<rect class="{}" x="{:.1f}" y="{:.1f}" width="9" height="{:.1f}"><title>{}</title></rect>)",
+             bar.second ? "long" : "short", plot.x(static_cast<double>(bar.first * each)), top, kBottom - top,
+             grouped(rows));
+  }
+  const double limit = plot.x(static_cast<double>(std::min(report.max_tokens, each * kBars)));
+  if (report.max_tokens <= each * kBars)
+    plot.add(R"(<path class="capacity" d="M{:.1f} {}V{}"/>)", limit, kTop, kBottom);
+  plot.label(std::max(limit, kLeft + 120), kTop - 8, "end", "safe up to " + grouped(report.max_tokens));
+  plot.add_token_axis();
+  return plot.finish("The lengths of the samples");
 }
 
 std::string peak_bar(const Report& report, Bytes full_scale) {

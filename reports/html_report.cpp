@@ -23,6 +23,7 @@ i{display:inline-block;width:10px;height:10px;margin-right:5px}.legend span{marg
 svg{width:100%;font-size:12px}svg.bar{width:220px;display:block}text{paint-order:stroke;stroke:#fffb;stroke-width:3px}
 .grid{stroke:#e3e6ea}.capacity{stroke:#b3261e;stroke-dasharray:6 4;stroke-width:1.5}.safe{fill:#009e7318}
 polyline{fill:none;stroke:#0072b2;stroke-width:2}.phase{fill:#e3e6ea}.forward{fill:#cfe6f7}.backward{fill:#fbe3b8}.eval{fill:#d3ecd9}
+.short{fill:#0072b2}.long{fill:#b3261e}
 )";
 
 std::string escaped(const std::string& text) {
@@ -86,7 +87,9 @@ std::string pictures(const Report& report) {
   const Anatomy anatomy = dissect(report);
   return "<h2>Memory over the step</h2>\n" + timeline_chart(anatomy, report) + legend() +
          "<h2>Alive at the peak</h2>\n" + tensor_table(anatomy.at_peak) + "<h2>Memory against length</h2>\n" +
-         length_chart(anatomy, report) + "<pre>" + escaped(facts_as_text(report)) + "</pre>\n";
+         length_chart(anatomy, report) +
+         (report.data ? "<h2>The dataset against the limit</h2>\n" + dataset_chart(report) : "") + "<pre>" +
+         escaped(facts_as_text(report)) + "</pre>\n";
 }
 
 constexpr const char* kPlanHeadings =

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model_specs/speed_constants.hpp"
+#include "reports/diagnosis_text.hpp"
 
 namespace memplan {
 namespace {
@@ -10,6 +11,11 @@ namespace {
 constexpr int kSchema = 1;
 
 std::string printed(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'; }
+
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
 
 Json to_json(const RankPeak& peak, const Cluster& cluster) {
   Json by_role = Json::object();
@@ -39,7 +45,37 @@ Json to_json(const std::optional<Failure>& failure) {
           {"tensor", failure->tensor},
           {"tried_bytes", failure->request.tried},
           {"allocated_bytes", failure->request.allocated},
-          {"rank", failure->rank}};
+          {"rank", failure->rank},
+          {"step", or_null(failure->step)},
+          {"sample", or_null(failure->sample)}};
+}
+
+Json to_json(const std::optional<SeenBatch>& batch) {
+  if (!batch) return nullptr;
+  return {{"step", batch->step},       {"micro_step", batch->micro_step}, {"rank", batch->rank},
+          {"samples", batch->samples}, {"tokens", batch->tokens},         {"tensor_peak_bytes", batch->tensor_peak}};
+}
+
+Json to_json(const std::optional<Fragmentation>& run) {
+  if (!run) return nullptr;
+  return {{"batches", run->batches},
+          {"reserved_bytes", run->reserved},
+          {"fails", run->fails},
+          {"cured_by_expandable_segments", run->fails ? Json(run->is_cured_by_expansion) : Json()}};
+}
+
+Json to_json(const std::optional<DataReport>& data) {
+  if (!data) return nullptr;
+  return {{"samples", data->samples},
+          {"steps", data->steps},
+          {"too_long", data->too_long},
+          {"safe_cutoff", data->safe_cutoff},
+          {"dropped_token_share", data->dropped_share},
+          {"failure_chance", or_null(data->chance_of_failure)},
+          {"failing_batch", to_json(data->failing)},
+          {"heaviest_batch", to_json(data->heaviest)},
+          {"lightest_beside", to_json(data->lightest_beside)},
+          {"fragmentation", to_json(data->fragmentation)}};
 }
 
 Json to_json(const std::optional<Speed>& speed) {
@@ -80,17 +116,17 @@ Json to_json(const Report& report) {
           {"ranks", ranks},
           {"tokens_per_second", report.speed ? Json(report.speed->tokens_per_second) : Json()},
           {"speed", to_json(report.speed)},
-          {"warnings", warnings}};
+          {"warnings", warnings},
+          {"dataset", to_json(report.data)}};
 }
 
-template <typename Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
+Json to_json(const std::vector<Change>& changes) {
+  Json values = Json::object();
+  for (const Change& change : changes) values[change.key] = Json::parse(change.after);
+  return values;
 }
 
 Json to_json(const Plan& plan) {
-  Json changes = Json::object();
-  for (const Change& change : plan.changes) changes[change.key] = Json::parse(change.after);
   Json effects = Json::array();
   for (const Effect& effect : plan.effects) {
     effects.push_back({{"keys", effect.keys},
@@ -98,7 +134,7 @@ Json to_json(const Plan& plan) {
                        {"speed_ratio", effect.speed_ratio},
                        {"unmeasured", effect.unmeasured}});
   }
-  return {{"changes", changes},
+  return {{"changes", to_json(plan.changes)},
           {"env", plan.sources.environment},
           {"changes_learning", plan.lossy_keys},
           {"packages", plan.packages},
@@ -131,6 +167,19 @@ std::string options_as_json(const std::vector<Option>& options) {
                     {"plan", option.plan ? to_json(*option.plan) : Json()}});
   }
   return printed({{"schema", kSchema}, {"options", list}});
+}
+
+std::string diagnosis_as_json(const Diagnosis& diagnosis) {
+  Json json = {{"schema", kSchema},
+               {"cause", name_of(diagnosis.cause)},
+               {"confidence", name_of(diagnosis.confidence)},
+               {"evidence", evidence_of(diagnosis)},
+               {"advice", diagnosis.advice},
+               {"steps_done", or_null(diagnosis.steps_done)},
+               {"changes", to_json(diagnosis.changes)}};
+  if (!diagnosis.tensor.empty()) json["tensor"] = diagnosis.tensor;
+  if (diagnosis.tokens) json["tokens"] = *diagnosis.tokens;
+  return printed(json);
 }
 
 std::string models_as_json(const std::vector<ModelSpec>& models) {

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "model_specs/speed_constants.hpp"
+#include "reports/dataset_text.hpp"
 #include "reports/words.hpp"
 
 namespace memplan {
@@ -25,6 +26,8 @@ std::string headline(const Report& report) {
   switch (report.verdict) {
     case Verdict::fits: return line("Fits: needs {}", on_devices(report));
     case Verdict::tight:
+      if (report.data)
+        return line("Tight: needs {}, which leaves no room for error or for another order", on_devices(report));
       return line("Tight: needs {}, and fails with {} less", on_devices(report), gib(cluster.margin));
     case Verdict::host_oom:
       return line("Does not fit: needs {} of each node's {} of RAM, in {}", gib(report.host.peak),
@@ -44,6 +47,7 @@ std::string reason(const Report& report) {
     text = line("Fails in {}, asking for {:.2f} GiB: {}", in_words(failure->request.phase),
                 in_gib(failure->request.tried), failure->tensor);
   }
+  text += dataset_as_text(report);
   if (report.max_tokens == 0) return text + line("No sample length is safe");
   if (scenario.job.stage == Stage::chat) {
     return text + line("Conversations of up to {} tokens are safe{} (this one has {})", grouped(report.max_tokens),

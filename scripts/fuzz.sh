@@ -1,5 +1,5 @@
 #!/bin/sh
-# Fuzzes the argument parsers for $1 seconds, in an empty folder.
+# Fuzzes the parsers of arguments, and then those of logs and lengths, each for $1 seconds, in an empty folder.
 set -eu
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -11,9 +11,16 @@ cd build-fuzz
 # shellcheck disable=SC2086
 clang++ -std=c++20 -O1 $sanitizers -fsanitize=fuzzer -I "$root" "$root/tests/fuzz/arguments.cpp" \
   model_specs/libmemplan_model_specs.a -lfmt -lyaml-cpp -o fuzz_arguments
-mkdir -p corpus empty
+# shellcheck disable=SC2086
+clang++ -std=c++20 -O1 $sanitizers -fsanitize=fuzzer -I "$root" "$root/tests/fuzz/streams.cpp" \
+  "$root"/diagnosis/log_facts.cpp "$root"/diagnosis/squeezer.cpp "$root"/diagnosis/allocator_message.cpp \
+  "$root"/diagnosis/from_log.cpp model_specs/libmemplan_model_specs.a -lfmt -lyaml-cpp -o fuzz_streams
+mkdir -p corpus streams empty
+cp "$root"/tests/data/*.log streams
+printf '7\n{"chosen": 900, "rejected": 8, "images": [[99, 70]], "videos": [[64, 64, 4]], "split": "eval"}' >streams/lengths
 printf 'torch=2.6.0+cu124\nNNODES=2\ntorchrun\n--nproc_per_node=2\ntrain.py\n--bf16\n--cutoff_len\n64\n--lora_target\na\nb' >corpus/flags
 printf '\nPYTORCH_ALLOC_CONF=max_split_size_mb:64\ntrain\nlora_rank=4\ndeepspeed={zero_optimization: {stage: 3}}' >corpus/overrides
 printf '\ndeepspeed --include h:0,1 a.py --stage "dpo" --no_bf16' >corpus/quoted
 cd empty
 ../fuzz_arguments ../corpus -max_total_time="${1:-300}" -max_len=512 -timeout=2 -artifact_prefix=../
+../fuzz_streams ../streams -max_total_time="${1:-300}" -max_len=2048 -timeout=2 -artifact_prefix=../

@@ -78,7 +78,7 @@ std::vector<TensorGroup> alive_after(const Recording& recording, std::size_t las
 
 std::vector<LengthPeak> peaks_by_length(const Report& report) {
   const Scenario& scenario = report.scenario;
-  const Count own = scenario.tokens.value_or(scenario.job.cutoff);
+  const Count own = scenario.longest_sample();
   const Count longest = std::min(std::max(own, report.max_tokens) * 5 / 4, scenario.longest_supported());
   std::set<Count> lengths = {own};
   for (Count i = 0; i <= kLengths; ++i) lengths.insert(std::max<Count>(round_down(longest * i / kLengths, 8), 8));

@@ -7,20 +7,14 @@
 
 #include "model_specs/environment.hpp"
 #include "simulator/allocator/caching_allocator.hpp"
+#include "simulator/data/dataset_run.hpp"
+#include "simulator/hazards.hpp"
 #include "simulator/max_tokens.hpp"
 #include "simulator/training.hpp"
 #include "simulator/verdict.hpp"
 
 namespace memplan {
 namespace {
-
-// Records the run again, with names, as far as the failure.
-Failure describe(const FailedRequest& request, const Scenario& scenario, const Workload& workload) {
-  const auto goes_on = [&](const Recording& so_far) { return so_far.origins.size() <= request.storage; };
-  const Recording recording = record_training(scenario, workload, {.keeps_origins = true, .goes_on = goes_on});
-  const std::string module = recording.module_of(request.storage);
-  return {request, workload.rank, recording.describe(request.storage) + (module.empty() ? "" : " in " + module)};
-}
 
 void add_rank(const RankPeak& peak, Report& report) {
   const auto known = std::ranges::find(report.ranks, peak.rank, &RankPeak::rank);
@@ -32,19 +26,16 @@ void add_rank(const RankPeak& peak, Report& report) {
   if (peak.allocated > report.peak.allocated) report.peak = peak;
 }
 
-// With fixed segments, a length well short of the longest that fits can still fail, and the search does not try each.
-void warn_of_fragmentation(Count tokens, Report& report) {
-  constexpr double kErraticFrom = 0.8;
-  const Cluster& cluster = report.scenario.cluster;
-  if (cluster.allocator.expandable_segments || report.verdict != Verdict::fits) return;
-  const bool is_near_limit = report.max_tokens < report.tokens_searched
-                                 ? static_cast<double>(tokens) > kErraticFrom * static_cast<double>(report.max_tokens)
-                                 : report.peak.reserved > cluster.capacity() - cluster.margin;
-  if (!is_near_limit) return;
-  report.scenario.warnings.push_back(
-      {"fragmentation_risk",
-       fmt::format("this near the limit, fragmentation can make other lengths fail; set {}=expandable_segments:True",
-                   allocator_variable(cluster.device.platform))});
+// A dataset's heaviest batch need not be the worst of its length, and an evaluation's may be far longer.
+Count max_tokens_of(const Scenario& scenario, Count limit, KnownLength known) {
+  if (!scenario.data) return find_max_tokens(scenario, limit, known);
+  known = {.tokens = scenario.longest_sample(), .resident = known.resident};
+  for (const Workload& workload : worst_workloads(scenario, known.tokens)) {
+    const Recording recording = record_training(scenario, workload);
+    known.peak = std::max(known.peak, sum_tensors(recording).peak_with_workspaces);
+    known.fits &= judge_device(recording, scenario.cluster).verdict == Verdict::fits;
+  }
+  return find_max_tokens(scenario, limit, known);
 }
 
 // Empty unless installing flash-linear-attention would change the job.
@@ -80,12 +71,14 @@ Report check(const Scenario& scenario) {
   auto faster_peak = std::async(scenario.model.delta_rule ? std::launch::async : std::launch::deferred,
                                 peak_with_linear_attention_kernels, scenario);
   std::future<Failure> failure;
-  KnownLength known{.tokens = scenario.tokens.value_or(scenario.job.cutoff), .is_worst_batch = !scenario.tokens};
-  for (const Workload& workload : workloads_of(scenario)) {
+  std::optional<DatasetRun> run;
+  if (scenario.data) run.emplace(scenario);
+  const bool is_timed = scenario.job.stage != Stage::chat && scenario.cluster.device.rates.are_known;
+  KnownLength known{.is_worst_batch = !scenario.tokens && !run};
+  for (const Workload& workload : run ? run->heaviest() : workloads_of(scenario)) {
     const Recording recording = record_training(scenario, workload);
-    if (workload == timed_workload(scenario) && !recording.step.empty() && scenario.cluster.device.rates.are_known) {
-      report.speed = estimate_speed(recording.step, scenario);
-    }
+    if (is_timed && workload == timed_workload(scenario)) report.speed = estimate_speed(recording.step, scenario);
+    known.tokens = run ? workload.train.length : scenario.longest_sample();
     report.total_parameters = recording.total_parameters;
     report.trainable_parameters = recording.trainable_parameters;
     const TensorTotals tensors = sum_tensors(recording);
@@ -95,7 +88,7 @@ Report check(const Scenario& scenario) {
     auto [verdict, use] = judge_device(recording, scenario.cluster);
     report.verdict = std::max(report.verdict, verdict);
     if (use.failure) {
-      if (!failure.valid()) failure = std::async(describe, *use.failure, std::cref(scenario), workload);
+      if (!failure.valid()) failure = std::async(describe_failure, *use.failure, std::cref(scenario), workload);
       known.stranded = use.failure->reserved - use.failure->allocated;
       use = replay_on_device(recording, scenario.cluster.allocator, CachingAllocator::kUnlimited);
     }
@@ -104,16 +97,19 @@ Report check(const Scenario& scenario) {
         report);
     known.peak = std::max(known.peak, tensors.peak_with_workspaces);
   }
+  if (is_timed && !report.speed)
+    report.speed = estimate_speed(record_training(scenario, timed_workload(scenario)).step, scenario);
   known.resident = report.tensors.resident;
   known.fits = report.verdict == Verdict::fits;
 
   const bool has_enough_ram = holds(report.host, scenario.cluster);
-  if (!has_enough_ram) report.verdict = std::max(report.verdict, Verdict::host_oom);
   report.tokens_searched =
       std::max(scenario.job.cutoff, std::min(scenario.model.context_length, scenario.longest_supported()));
-  if (has_enough_ram) report.max_tokens = find_max_tokens(scenario, report.tokens_searched, known);
-  warn_of_fragmentation(known.tokens, report);
+  if (has_enough_ram) report.max_tokens = max_tokens_of(scenario, report.tokens_searched, known);
   if (failure.valid()) report.failure = failure.get();
+  if (run) run->follow(report);
+  if (!has_enough_ram) report.verdict = std::max(report.verdict, Verdict::host_oom);
+  warn_of_hazards(report);
   if (const std::optional<Bytes> peak = faster_peak.get()) {
     warn_of_linear_attention_fallback(report.peak.allocated - *peak, report);
   }

@@ -35,6 +35,38 @@ struct Failure {
   FailedRequest request;
   Count rank = 0;
   std::string tensor;
+  std::optional<Count> step;    // these two, if the order of the samples is known
+  std::optional<Count> sample;  // unless none is to blame; of the evaluation samples, if it fails there
+};
+
+struct SeenBatch {
+  Count step = 0;
+  Count micro_step = 0;
+  Count rank = 0;
+  std::vector<Count> samples;
+  std::vector<Count> tokens;
+  Bytes tensor_peak = 0;  // of its forward and backward pass, once the run has settled
+};
+
+// One rank's real batches, put through one allocator.
+struct Fragmentation {
+  Count batches = 0;
+  Bytes reserved = 0;
+  bool fails = false;  // though each of them fits
+  bool is_cured_by_expansion = false;
+};
+
+struct DataReport {
+  Count samples = 0;
+  Count steps = 0;
+  Count safe_cutoff = 0;
+  Count too_long = 0;
+  double dropped_share = 0;                 // of the tokens, by the safe cutoff
+  std::optional<double> chance_of_failure;  // if the order is not known
+  std::optional<SeenBatch> failing;
+  std::optional<SeenBatch> heaviest;         // before that
+  std::optional<SeenBatch> lightest_beside;  // the failing batch, or else the heaviest
+  std::optional<Fragmentation> fragmentation;
 };
 
 struct Report {
@@ -50,6 +82,7 @@ struct Report {
   std::optional<Speed> speed;  // of training, on a device whose rates are known
   Count max_tokens = 0;
   Count tokens_searched = 0;
+  std::optional<DataReport> data;
 
   Bytes headroom() const { return scenario.cluster.capacity() - peak.allocated; }
 };

@@ -32,7 +32,9 @@ std::vector<std::string> unmeasured_differences(const Scenario& a, const Scenari
 double tokens_per_step(const Scenario& scenario) {
   const Job& job = scenario.job;
   const Count samples = job.batch * job.accumulation * scenario.cluster.ranks * (job.takes_pairs() ? 2 : 1);
-  return static_cast<double>(samples) * static_cast<double>(scenario.tokens.value_or(job.cutoff));
+  const double tokens = scenario.data && !job.packs ? scenario.data->train.mean_longest_of(1, job.cutoff)
+                                                    : static_cast<double>(scenario.longest_sample());
+  return static_cast<double>(samples) * tokens;
 }
 
 std::vector<std::string> speed_traits(const Scenario& scenario) {

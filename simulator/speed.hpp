@@ -10,7 +10,7 @@ namespace memplan {
 
 struct Speed {
   double step_seconds = 0;
-  double tokens_per_second = 0;         // of the whole job, with every sample at full length
+  double tokens_per_second = 0;         // of the whole job, with every sample at full length or as in the dataset
   std::vector<std::string> unmeasured;  // the job's traits that no published run has
 };
 

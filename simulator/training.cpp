@@ -46,12 +46,16 @@ Job without_training(Job job) {
   return job;
 }
 
-// The micro-steps of each optimizer step. The first step only has to make the optimizer's state, the second then shows
-// a micro-step without gradients and one with them, and a third shows what an evaluation leaves behind.
-std::vector<Count> schedule(const Job& job, const Workload& workload, bool skips_repeats) {
-  if (!skips_repeats || job.accumulation == 1) return {job.accumulation, job.accumulation, job.accumulation};
+// The micro-batches of each optimizer step. The first step only has to make the optimizer's state, the second then
+// shows a micro-step without gradients and one with them, and a third shows what an evaluation leaves behind.
+std::vector<std::vector<BatchShape>> steps_to_run(const Job& job, const Workload& workload, bool skips_repeats) {
+  if (!workload.steps.empty()) return workload.steps;
+  const auto step = [&](Count micro_steps) { return std::vector(micro_steps, workload.train); };
+  if (!skips_repeats || job.accumulation == 1) return std::vector(3, step(job.accumulation));
   const Count first = job.zero_stage() == 3 ? 2 : 1;  // ZeRO-3 keeps for good what it decides in its second micro-step
-  return workload.eval ? std::vector<Count>{first, 2, 2} : std::vector<Count>{first, 2};
+  std::vector steps(workload.eval ? 3 : 2, step(2));
+  steps.front() = step(first);
+  return steps;
 }
 
 class Trainer {
@@ -75,8 +79,10 @@ class Trainer {
 
   void train() {
     if (job_.resumes) engine_->resume();
-    for (std::size_t step = 1; const Count micro_steps : schedule(job_, workload_, options_.skips_repeats)) {
-      fetch_batches(micro_steps);
+    for (std::size_t step = 1;
+         const std::vector<BatchShape>& shapes : steps_to_run(job_, workload_, options_.skips_repeats)) {
+      const Count micro_steps = std::ssize(shapes);
+      fetch_batches(shapes);
       for (const Batch& batch : batches_) {
         const bool ends_step = &batch == &batches_.back();
         times_ = step != kSettledStep ? 0 : ends_step ? 1 : (job_.accumulation - 1) / (micro_steps - 1);
@@ -85,6 +91,7 @@ class Trainer {
       runtime().record(Event::Kind::step_end);
       if (step++ == kSettledStep && workload_.eval) evaluate(*workload_.eval);
     }
+    if (!workload_.steps.empty()) return;
     runtime().enter(Phase::save);
     engine_->save();
     if (job_.reloads_best && job_.deepspeed) engine_->resume();  // DeepSpeed reads the whole checkpoint back
@@ -103,10 +110,11 @@ class Trainer {
   }
 
   // All of a step's batches go to the device before the first is used.
-  void fetch_batches(Count simulated) {
+  void fetch_batches(const std::vector<BatchShape>& shapes) {
     std::vector<Batch> batches;
-    for (Count i = 0; i < simulated; ++i) batches.push_back(make_batch(workload_.train, scenario_));
-    const Bytes others = (job_.accumulation - simulated) * bytes_of(batches.front());
+    batches.reserve(shapes.size());
+    for (const BatchShape& shape : shapes) batches.push_back(make_batch(shape, scenario_));
+    const Bytes others = (job_.accumulation - std::ssize(shapes)) * bytes_of(batches.front());
     other_batches_ = buffer("queued batches", Role::activations, others, DType::boolean);
     batches_ = std::move(batches);
     next_batch_ = buffer("next batch", Role::activations, bytes_of(batches_.front()), DType::boolean, Place::host);
@@ -194,12 +202,6 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
   }
   recording.events.resize(end);
   return recording;
-}
-
-Count count_trainable(const Scenario& scenario) {
-  Recording unused;
-  const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
-  return numel_of(TunedModel(scenario).trainable());
 }
 
 }  // namespace memplan

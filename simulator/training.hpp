@@ -18,6 +18,4 @@ struct RecordingOptions {
 // Runs the Trainer: set-up, three optimizer steps with an evaluation after the second, and a save. Or runs a chat.
 Recording record_training(const Scenario& scenario, const Workload& workload, const RecordingOptions& options = {});
 
-Count count_trainable(const Scenario& scenario);
-
 }  // namespace memplan

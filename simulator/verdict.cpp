@@ -14,6 +14,13 @@ DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster) {
   return {keeps_margin ? Verdict::fits : Verdict::tight, use};
 }
 
+Failure describe_failure(const FailedRequest& request, const Scenario& scenario, const Workload& workload) {
+  const auto goes_on = [&](const Recording& so_far) { return so_far.origins.size() <= request.storage; };
+  const Recording recording = record_training(scenario, workload, {.keeps_origins = true, .goes_on = goes_on});
+  const std::string module = recording.module_of(request.storage);
+  return {request, workload.rank, recording.describe(request.storage) + (module.empty() ? "" : " in " + module)};
+}
+
 // Most failures come in the first micro-step, so the replay follows the recording and stops it.
 Trial try_out(const Scenario& scenario, const Workload& workload, const std::atomic<bool>& is_moot) {
   const Cluster& cluster = scenario.cluster;

@@ -15,6 +15,9 @@ struct DeviceVerdict {
 // `oom` if the recording fails on the card, and `tight` if it fails once the margin is taken off.
 DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster);
 
+// Records the run again, with names, as far as the failure.
+Failure describe_failure(const FailedRequest& request, const Scenario& scenario, const Workload& workload);
+
 // A run with the margin kept free, as far as it got.
 struct Trial {
   bool fits = true;

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import yaml
 
-from tests.jobs import A100, FULL, LORA
+from tests.jobs import A100, DATA, FULL, LORA
 from validation.cases import ROOT
 
 
@@ -77,6 +77,22 @@ def test_the_types_name_the_reports_fields(installed, memplan):
         list(option["plan"]),
         list(option),
     ]
+
+
+def test_diagnose_takes_a_path_or_a_dict(installed, memplan):
+    log, config = DATA / "late-oom.log", DATA / "late-oom.yaml"
+    source = f"""
+        configs = [None, {str(config)!r}, {yaml.safe_load(config.read_text())!r}]
+        print(json.dumps([memplan.diagnose({str(log)!r}, config, devices=3) for config in configs]))"""
+    with_job = memplan.json("diagnose", log, "--config", config, "--devices", 3)
+    assert json.loads(python(installed, memplan.folder, source)) == [memplan.json("diagnose", log), with_job, with_job]
+
+
+def test_the_lengths_writer_says_what_it_needs_and_keeps_an_older_file(installed, memplan):
+    older = memplan.write("lengths.txt", "5\n")
+    command = [installed / "bin" / "python", "-m", "memplan.lengths", LORA, "-o", older]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "which has LLaMA-Factory" in done.stderr, older.read_text()) == (2, True, "5\n")
 
 
 def test_bad_input_raises_with_the_cause(installed, tmp_path):

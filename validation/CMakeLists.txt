@@ -1,6 +1,9 @@
 add_executable(dump_events dump_events.cpp)
 target_link_libraries(dump_events PRIVATE memplan_cli)
 
+add_executable(dump_batches dump_batches.cpp)
+target_link_libraries(dump_batches PRIVATE memplan_cli)
+
 find_package(Eigen3 REQUIRED NO_MODULE)
 add_executable(fit_speed fit_speed.cpp least_squares.cpp)
 target_link_libraries(fit_speed PRIVATE memplan_cli Eigen3::Eigen)

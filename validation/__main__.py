@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from validation import accuracy, diff, plans, speed, stack, trial
+from validation import accuracy, batches, diff, plans, speed, stack, trial
 from validation.cases import LINEAR_ATTENTION_KERNELS, RECORDED, read_cases
 from validation.events import read_events
 
@@ -30,6 +30,11 @@ def run_random(options: argparse.Namespace) -> bool:
 def run_plans(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         return plans.run(seed_of(options), options.count, (options.keep or Path(scratch)).resolve())
+
+
+def run_batches(options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        return batches.run((options.keep or Path(scratch)).resolve(), options.stack, options.record)
 
 
 def run_diff(options: argparse.Namespace) -> bool:
@@ -80,6 +85,12 @@ def parse() -> argparse.Namespace:
     command.add_argument("--count", type=int, default=20)
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
     command.set_defaults(run=run_plans)
+
+    command = commands.add_parser("batches", help="compare the predicted batches with the real Trainer's")
+    command.add_argument("--stack", choices=stack.other_stacks(), help="then only the order is compared")
+    command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files here")
+    command.add_argument("--record", action="store_true", help="rewrite recorded/batches.json")
+    command.set_defaults(run=run_batches)
 
     command = commands.add_parser("diff", help="show where memplan and a trace of the job part")
     command.add_argument("config", type=Path, help="LLaMA-Factory YAML; the model is a folder with a config.json")

@@ -55,7 +55,8 @@ def run_module(module: str, arguments: list[Any], case: Case, log: Path, python:
 
 def trace_config(config: Path, case: Case, folder: Path) -> dict[str, Any]:
     """Leaves trace.tsv in `folder`, and returns the peaks."""
-    arguments = [config, "--devices", case["devices"], "--lengths", case["tokens"], "--image", case.get("image", 0)]
+    lengths = case["tokens"] if isinstance(case["tokens"], list) else [case["tokens"]]
+    arguments = [config, "--devices", case["devices"], "--lengths", *lengths, "--image", case.get("image", 0)]
     arguments += ["--trace", folder / "trace.tsv", "--out", folder / "traced.json"]
     run_module("validation.tracer", arguments, case, folder / "log.txt")
     return dict(json.loads((folder / "traced.json").read_text()))

@@ -17,9 +17,9 @@ from memplan import _native
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-from memplan.types import Comparison, Config, JobOptions, Path, Planning, Report
+from memplan.types import Comparison, Config, Diagnosis, JobOptions, JobSettings, Path, Planning, Report
 
-__all__ = ["InputError", "check", "compare", "plan"]
+__all__ = ["InputError", "check", "compare", "diagnose", "plan"]
 
 
 class InputError(ValueError):
@@ -46,9 +46,9 @@ def _as_path(path: Path) -> str:
     return os.path.join(os.curdir, path) if os.fspath(path).startswith("-") else os.fspath(path)
 
 
-def _call(command: str, config: Config | None, **options: Any) -> Any:
-    settings = {**(config if isinstance(config, Mapping) else {}), **(options.pop("overrides", None) or {})}
-    arguments = [command, *([] if config is None or isinstance(config, Mapping) else [_as_path(config)])]
+def _call(command: str, first: Config | None, **options: Any) -> Any:
+    settings = {**(first if isinstance(first, Mapping) else {}), **(options.pop("overrides", None) or {})}
+    arguments = [command, *([] if first is None or isinstance(first, Mapping) else [_as_path(first)])]
     arguments += [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in settings.items()]
     arguments += [flag for name, value in options.items() for flag in _as_flags(name, value)]
     return json.loads(_run([*arguments, "--json"]))
@@ -92,6 +92,16 @@ def compare(
     """The best plan on each of these devices, or of the whole catalog."""
     found = _call("compare", config, device=device, keep=keep, total_tokens=total_tokens, price=price, **options)
     return cast(Comparison, found)
+
+
+def diagnose(
+    log: Path, config: Config | None = None, *, device: Path | None = None, **options: Unpack[JobSettings]
+) -> Diagnosis:
+    """The cause of a failed run, from the file of its output. A config adds the tensor, the length and a fix."""
+    if isinstance(config, Mapping):
+        options["overrides"] = {**config, **options.get("overrides", {})}
+        config = None
+    return cast(Diagnosis, _call("diagnose", log, config=config, device=device, **options))
 
 
 __version__ = _run(["--version"]).split()[-1]

@@ -1,4 +1,4 @@
-"""What the functions take and return. docs/usage.md and docs/planning.md say what each field means."""
+"""What the functions take and return. The pages in docs/ say what each field means."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Path = Union[str, "os.PathLike[str]"]
 Config = Union[Path, Mapping[str, Any]]
 
 
-class JobOptions(TypedDict, total=False):
+class JobSettings(TypedDict, total=False):
     overrides: Mapping[str, Any]
     devices: int
     nodes: int
@@ -18,12 +18,16 @@ class JobOptions(TypedDict, total=False):
     host_memory: float
     margin: float
     tokens: int
+    lengths: Path
     image_size: int
     images: int
     video_frames: int
     assume_family: str
     env: Mapping[str, str]
     stack: str | Mapping[str, str]
+
+
+class JobOptions(JobSettings, total=False):
     html: Path
 
 
@@ -72,6 +76,7 @@ class Report(TypedDict):
     tokens_per_second: float | None
     speed: dict[str, Any] | None
     warnings: list[dict[str, str]]
+    dataset: dict[str, Any] | None
 
 
 class Plan(TypedDict):
@@ -103,3 +108,18 @@ class Option(TypedDict):
 class Comparison(TypedDict):
     schema: int
     options: list[Option]
+
+
+class _Proof(TypedDict, total=False):
+    tensor: str
+    tokens: int
+
+
+class Diagnosis(_Proof):
+    schema: int
+    cause: str
+    confidence: Literal["none", "possible", "likely", "certain"]
+    evidence: list[str]
+    advice: list[str]
+    steps_done: int | None
+    changes: dict[str, Any]

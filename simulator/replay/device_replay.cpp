@@ -29,6 +29,7 @@ void DeviceReplay::apply(const Event& event) {
     case Event::Kind::empty_cache: allocator_.empty_cache(); break;
     case Event::Kind::warm_up: warm_up(std::min(event.bytes, capacity_ - kLeftFreeByWarmUp)); break;
     case Event::Kind::phase: phase_ = static_cast<Phase>(event.id); break;
+    case Event::Kind::step_end: ++steps_done_; break;
     default: break;
   }
 }
@@ -36,8 +37,9 @@ void DeviceReplay::apply(const Event& event) {
 void DeviceReplay::allocate(const Event& event) {
   const auto block = allocator_.allocate(event.bytes, static_cast<int>(event.stream));
   if (!block) {
-    use_.failure = {event.id, phase_, allocator_.segment_size_for(event.bytes), allocator_.allocated(),
-                    allocator_.reserved()};
+    use_.failure = {
+        event.id,   phase_, allocator_.segment_size_for(event.bytes), allocator_.allocated(), allocator_.reserved(),
+        steps_done_};
     return;
   }
   blocks_[event.id] = *block;

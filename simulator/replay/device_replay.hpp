@@ -15,6 +15,7 @@ struct FailedRequest {
   Bytes tried = 0;
   Bytes allocated = 0;
   Bytes reserved = 0;
+  Count steps_done = 0;
 };
 
 struct DeviceUse {
@@ -49,6 +50,7 @@ class DeviceReplay {
   std::vector<CachingAllocator::BlockId> blocks_;  // by StorageId
   std::deque<std::size_t> deferred_at_events_;
   Phase phase_ = Phase::setup;
+  Count steps_done_ = 0;
   std::size_t position_ = 0;
   DeviceUse use_;
 };

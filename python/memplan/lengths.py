@@ -1,0 +1,137 @@
+"""Writes a dataset's token counts for `--lengths`, through LLaMA-Factory's own preprocessing.
+
+Run it where the job runs: it needs LLaMA-Factory, the tokenizer and the data, but no accelerator and no weights.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import itertools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+STREAMED_ROWS = 100_000
+SIDES = {"tokens": "", "chosen": "chosen_", "rejected": "rejected_", "kl": "kl_"}
+
+
+def _read_settings(config: Path, overrides: list[str]) -> dict[str, Any]:
+    from omegaconf import OmegaConf
+
+    return dict(OmegaConf.to_container(OmegaConf.merge(OmegaConf.load(config), OmegaConf.from_cli(overrides))))
+
+
+def _load(settings: dict[str, Any], scratch: str) -> tuple[dict[str, Any], Any, Any]:
+    """The Trainer's own arguments are left out, since they would look for the accelerator and DeepSpeed."""
+    from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
+    from llamafactory.hparams import DataArguments, ModelArguments
+    from llamafactory.model import load_tokenizer
+    from transformers import Seq2SeqTrainingArguments
+
+    def build(kind: Any) -> Any:
+        return kind(**{f.name: settings[f.name] for f in dataclasses.fields(kind) if f.init and f.name in settings})
+
+    model, data = build(ModelArguments), build(DataArguments)
+    stage = settings.get("stage", "sft")
+    model.model_max_length = data.cutoff_len
+    if data.packing is None:
+        data.packing = stage == "pt"
+    if data.tokenized_path and not os.path.exists(data.tokenized_path):
+        data.tokenized_path = None  # the job would write it
+    if not data.dataset and not data.tokenized_path:
+        raise ValueError("the config names no dataset")
+    training = Seq2SeqTrainingArguments(scratch, seed=settings.get("seed", 42), use_cpu=True, report_to="none")
+    training.dataloader_num_workers = max(settings.get("dataloader_num_workers", 1), 1)  # a stream's shards
+    tokenizer = load_tokenizer(model)
+    template = get_template_and_fix_tokenizer(tokenizer["tokenizer"], data)
+    return get_dataset(template, model, data, training, "rm" if stage == "dpo" else stage, **tokenizer), data, model
+
+
+def _image_size(image: Any) -> list[int]:
+    import PIL.Image
+
+    if isinstance(image, PIL.Image.Image):
+        return list(image.size)
+    if isinstance(image, Mapping):
+        image = image["bytes"] or image["path"]
+    with PIL.Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+        return list(opened.size)
+
+
+def _video_size(video: Any, model: Any) -> list[int]:
+    if isinstance(video, list):
+        return [*_image_size(video[0]), len(video)]
+    import av
+    from llamafactory.data.mm_plugin import get_mm_plugin
+
+    with av.open(video) as container:
+        stream = container.streams.video[0]
+        frames = get_mm_plugin("base")._get_video_sample_indices(stream, model.video_fps, model.video_maxlen)
+        return [stream.width, stream.height, len(frames)]
+
+
+def _line(row: Mapping[str, Any], cutoff: int, is_eval: bool, model: Any) -> str:
+    entry: dict[str, Any] = {
+        key: len(row[f"{side}input_ids"]) for key, side in SIDES.items() if f"{side}input_ids" in row
+    }
+    if max(entry.values()) >= cutoff:
+        entry["cut"] = True
+    if row.get("images"):
+        entry["images"] = [_image_size(image) for image in row["images"]]
+    if row.get("videos"):
+        entry["videos"] = [_video_size(video, model) for video in row["videos"]]
+    if is_eval:
+        entry["split"] = "eval"
+    return json.dumps(entry["tokens"] if list(entry) == ["tokens"] else entry) + "\n"
+
+
+def _lines(settings: dict[str, Any], scratch: str) -> Iterator[str]:
+    splits, data, model = _load(settings, scratch)
+    evaluated = splits.get("eval_dataset") or {}
+    parts: list[Iterable[Any]] = [
+        splits["train_dataset"],
+        *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
+    ]
+    for index, rows in enumerate(parts):
+        for row in itertools.islice(rows, STREAMED_ROWS if data.streaming else None):
+            yield _line(row, data.cutoff_len, index > 0, model)
+
+
+def _write(config: Path, overrides: list[str], output: Path) -> None:
+    settings = _read_settings(config, overrides)
+    if output.exists() and output.samefile(config):
+        raise ValueError("-o names the config itself")
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch, contextlib.redirect_stdout(sys.stderr):
+        draft = Path(scratch, "lengths")
+        with draft.open("w") as file:
+            file.writelines(_lines(settings, scratch))
+        draft.replace(output)
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m memplan.lengths", description=__doc__)
+    parser.add_argument("config", type=Path, help="the job's YAML or JSON file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("-o", "--output", type=Path, default=Path("lengths.txt"), help="default: lengths.txt")
+    options = parser.parse_intermixed_args()
+    try:
+        _write(options.config, options.overrides, options.output)
+    except ImportError as error:
+        print(f"error: {error}; run this in the job's environment, which has LLaMA-Factory", file=sys.stderr)
+        return 2
+    except Exception as error:  # the libraries raise many kinds for bad data
+        print(f"error: {options.config}: {error}", file=sys.stderr)
+        return 2
+    print(f"Wrote {options.output}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,83 @@
+#include "simulator/data/sampler.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numeric>
+#include <random>
+
+namespace memplan {
+namespace {
+
+constexpr Count kMostVisits = 30'000'000;  // of samples, after which no further epoch is begun
+
+}  // namespace
+
+Sampler::Sampler(const Scenario& scenario)
+    : scenario_(scenario), schedule_(scenario.schedule), rows_(std::ssize(scenario.data->train.rows)) {
+  const Job& job = scenario.job;
+  const Count round = job.batch * scenario.cluster.ranks;
+  rounds_ = schedule_.drops_last ? rows_ / round : ceil_div(rows_, round);
+  if (rounds_ == 0) {
+    throw InputError(fmt::format("{}: {} samples fill no batch on each rank, so dataloader_drop_last drops them all",
+                                 scenario.data->source, rows_));
+  }
+  steps_per_epoch_ = scenario.stack.behaviour.counts_short_steps ? ceil_div(rounds_, job.accumulation)
+                                                                 : std::max<Count>(rounds_ / job.accumulation, 1);
+  const auto by_epochs = static_cast<Count>(std::ceil(schedule_.epochs * static_cast<double>(steps_per_epoch_)));
+  last_step_ = schedule_.steps.value_or(by_epochs);
+  if (last_step_ < first_step()) {
+    throw InputError(
+        fmt::format("{}: the run ends at step {}, so nothing is left to train; raise num_train_epochs or max_steps",
+                    scenario.config, last_step_));
+  }
+}
+
+Count Sampler::first_step_of(const std::optional<Schedule::Interval>& interval) const {
+  if (!interval) return last_step_;
+  const double steps = *interval == 0  ? static_cast<double>(steps_per_epoch_)
+                       : *interval < 1 ? *interval * static_cast<double>(last_step_)
+                                       : *interval;
+  return std::min(last_step_, round_up(first_step(), static_cast<Count>(std::ceil(steps))));
+}
+
+std::vector<std::uint32_t> Sampler::order_of(Count epoch) const {
+  std::vector<std::uint32_t> order(rows_);
+  std::iota(order.begin(), order.end(), 0);
+  if (!schedule_.shuffles) return order;
+  std::mt19937 generator(schedule_.seed + static_cast<std::uint32_t>(epoch));
+  for (std::size_t i = 0; i + 1 < order.size(); ++i) std::swap(order[i], order[i + generator() % (order.size() - i)]);
+  return order;
+}
+
+bool Sampler::for_each(const std::function<bool(const Turn&, Rows)>& visit) const {
+  constexpr Count kCostOfSeeding = 256;
+  const Job& job = scenario_.job;
+  const Count ranks = scenario_.cluster.ranks;
+  const bool epoch_ends_step = scenario_.stack.behaviour.epochs_end_steps || rounds_ < job.accumulation;
+  const Count first_epoch = schedule_.steps_done / steps_per_epoch_;
+  Turn turn{.step = first_epoch * steps_per_epoch_ + 1};
+  std::vector<std::uint32_t> batch;
+  Count visits = 0;
+  for (Count epoch = first_epoch; epoch < ceil_div(last_step_, steps_per_epoch_); ++epoch) {
+    if (visits > kMostVisits) return false;
+    visits += rounds_ * ranks * job.batch + kCostOfSeeding;
+    if (visits > 4 * kMostVisits) return false;
+    const std::vector<std::uint32_t> order = order_of(epoch);
+    for (Count round = 0; round < rounds_; ++round) {
+      for (turn.rank = 0; turn.rank < ranks && turn.step >= first_step(); ++turn.rank) {
+        const Count start = (round * ranks + turn.rank) * job.batch;
+        batch.resize(ranks > 1 ? job.batch : std::min(job.batch, rows_ - start));
+        for (Count i = 0; i < std::ssize(batch); ++i)
+          batch[i] = order[start + i < rows_ ? start + i : (start + i) % rows_];
+        if (!visit(turn, batch)) return true;
+      }
+      if (++turn.micro_step < job.accumulation && !(epoch_ends_step && round + 1 == rounds_)) continue;
+      turn = {.step = turn.step + 1};
+      if (turn.step > last_step_) return true;
+    }
+  }
+  return true;
+}
+
+}  // namespace memplan

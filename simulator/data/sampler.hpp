@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "model_specs/scenario.hpp"
+
+namespace memplan {
+
+// When a micro-batch runs, and where.
+struct Turn {
+  Count step = 1;  // of the optimizer, from 1
+  Count micro_step = 0;
+  Count rank = 0;
+
+  auto operator<=>(const Turn&) const = default;
+};
+
+// The Trainer's data loader: PyTorch's permutation from the epoch's seed, cut into batches that accelerate deals out to
+// the ranks in turn. It fills an epoch's last round from the epoch's first samples.
+class Sampler {
+ public:
+  using Rows = std::span<const std::uint32_t>;
+
+  explicit Sampler(const Scenario& scenario);
+
+  Count first_step() const { return schedule_.steps_done + 1; }
+  Count last_step() const { return last_step_; }
+  Count first_step_of(const std::optional<Schedule::Interval>& interval) const;  // after which it comes due
+
+  // Visits the run's batches in order until `visit` says no. Returns false if the run is too long to go through.
+  bool for_each(const std::function<bool(const Turn&, Rows)>& visit) const;
+
+ private:
+  std::vector<std::uint32_t> order_of(Count epoch) const;
+
+  const Scenario& scenario_;
+  const Schedule& schedule_;
+  Count rows_;
+  Count rounds_;  // of an epoch: one batch for each rank
+  Count steps_per_epoch_;
+  Count last_step_;
+};
+
+}  // namespace memplan

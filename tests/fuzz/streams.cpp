@@ -1,0 +1,24 @@
+// libFuzzer's target for the readers of logs and lengths files.
+
+#include <cstdint>
+#include <sstream>
+
+#include "diagnosis/diagnosis.hpp"
+#include "model_specs/dataset.hpp"
+#include "model_specs/fields.hpp"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) try {
+  using namespace memplan;
+  const std::string text(reinterpret_cast<const char*>(data), size);
+  std::istringstream log(text);
+  diagnose(read_log(log));
+
+  const Document train;
+  const Fields fields(train);
+  const ModelSpec model{.vision = VisionSpec{.patch = 14, .frames = 2, .merge = 2}};
+  std::istringstream lengths(text);
+  read_dataset(lengths, "lengths", PictureSizer(fields, model));
+  return 0;
+} catch (const memplan::InputError&) {
+  return 0;
+}

@@ -1,0 +1,21 @@
+// Takes the arguments of `memplan check --lengths`, and prints each batch: its step, its rank and its samples.
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "cli/options.hpp"
+#include "simulator/data/sampler.hpp"
+
+int main(int argc, char** argv) try {
+  using namespace memplan;
+  const Scenario scenario = resolve(read_sources(parse_options({argv + 1, argv + argc}).request));
+  if (!scenario.data) throw InputError("--lengths: missing");
+  Sampler(scenario).for_each([](const Turn& turn, Sampler::Rows rows) {
+    fmt::print("{} {} {}\n", turn.step, turn.rank, fmt::join(rows, " "));
+    return true;
+  });
+  return 0;
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 2;
+}
