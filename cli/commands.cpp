@@ -73,7 +73,7 @@ Outcome run_diagnose(const Options& options) {
   std::ifstream file = options.log == "-" ? std::ifstream() : open_file(options.log);
   const LogFacts log = read_log(options.log == "-" ? std::cin : file);
   const bool has_job = !options.request.config.empty() || !options.request.overrides.empty();
-  const Diagnosis diagnosis = has_job ? diagnose(log, options.request, options.counts_devices) : diagnose(log);
+  const Diagnosis diagnosis = has_job ? diagnose(log, options.request) : diagnose(log);
   return {status_of(diagnosis.cause != Cause::unknown),
           (options.json ? diagnosis_as_json : diagnosis_as_text)(diagnosis)};
 }

@@ -55,6 +55,7 @@ void add_job_options(CLI::App& command, Request& request) {
                      "RAM of a node (default: not judged)");
   add_number<Count>(command, "--tokens", request.tokens, 1, kLongestSample,
                     "Length of every sample (default: the worst batch)");
+  command.add_option("--accelerate", request.accelerate, "The config of `accelerate launch`, for FSDP or DeepSpeed")->type_name("FILE");
   command.add_option("--lengths", request.lengths, "The dataset's lengths, from `python -m memplan.lengths`")
       ->type_name("FILE");
   add_number<Count>(command, "--image-size", request.media.image_side, 1, kLargestImageSide,
@@ -205,6 +206,7 @@ bool take_pasted(const std::vector<std::string>& words, bool counts_devices, Req
     throw InputError(pasted.config + ": a second config; keep one");
   }
   if (request.config.empty()) request.config = pasted.config;
+  if (request.accelerate.empty()) request.accelerate = pasted.accelerate;
   request.overrides.insert(request.overrides.begin(), pasted.overrides.begin(), pasted.overrides.end());
   request.environment.insert(request.environment.begin(), pasted.environment.begin(), pasted.environment.end());
   if (counts_devices || !pasted.devices_per_node) return counts_devices;
@@ -263,7 +265,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
     throw InputError("name a command: check, plan, compare, diagnose, models or devices; see `memplan --help`");
   }
   if (options.command != Command::diagnose) take_config(options.request);
-  bool& counts_devices = options.counts_devices;
+  bool& counts_devices = options.request.counts_devices;
   counts_devices = options.command <= Command::diagnose && app.get_subcommands().front()->count("--devices") > 0;
   if (dashes != arguments.end()) {
     counts_devices = take_pasted({dashes + 1, arguments.end()}, counts_devices, options.request);

@@ -16,7 +16,6 @@ struct Options {
   Market market;
   std::vector<std::string> compared;  // the devices, as they were named
   std::string log;                    // `-` for standard input
-  bool counts_devices = false;
   bool json = false;
   bool csv = false;
   std::string out;

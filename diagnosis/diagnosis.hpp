@@ -50,7 +50,7 @@ struct Diagnosis {
 Diagnosis diagnose(const LogFacts& log);
 
 // The request names the job. Its device, the device's size and the ranks come from the log where it does not give them.
-Diagnosis diagnose(const LogFacts& log, Request request, bool counts_devices);
+Diagnosis diagnose(const LogFacts& log, Request request);
 
 // What to do about a cause, whatever the job.
 std::string remedy_for(Cause cause, Platform platform);

@@ -129,17 +129,20 @@ void add_fix(const Sources& sources, const Report& report, Diagnosis& diagnosis)
 
 }  // namespace
 
-Diagnosis diagnose(const LogFacts& log, Request request, bool counts_devices) {
+Diagnosis diagnose(const LogFacts& log, Request request) {
   Diagnosis diagnosis = diagnose(log);
-  const bool takes_ranks = !counts_devices && log.ranks >= 1 && log.ranks <= kMostRanks;
-  if (takes_ranks) request.devices = log.ranks.value_or(1);
+  if (!request.counts_devices && log.ranks >= 1 && log.ranks <= kMostRanks) {
+    request.devices = log.ranks.value_or(1);
+    request.counts_devices = true;
+  }
+  const bool knows_ranks = request.counts_devices || !request.accelerate.empty();
   const bool knows_size =
       !request.device.empty() || request.device_memory_gib || (log.message && log.message->total >= kGiB);
   const Sources sources = on_logged_device(log, request);
   const Report report = check(resolve(sources));
 
   if (log.has(Sign::illegal_access) && !log.has(Sign::allocator_full)) {
-    weigh_illegal_access(log, report.scenario, counts_devices || takes_ranks, diagnosis);
+    weigh_illegal_access(log, report.scenario, knows_ranks, diagnosis);
   } else if (diagnosis.cause == Cause::host_memory) {
     diagnosis.evidence.push_back(fmt::format("the job needs {:.1f} GiB of RAM on each node", in_gib(report.host.peak)));
     if (report.verdict == Verdict::host_oom && knows_size) add_fix(sources, report, diagnosis);
@@ -151,7 +154,7 @@ Diagnosis diagnose(const LogFacts& log, Request request, bool counts_devices) {
     if (!knows_size)
       diagnosis.advice.emplace_back("the log does not give the device's size; --device adds the smallest fix");
   }
-  if (!counts_devices && !takes_ranks)
+  if (!knows_ranks)
     diagnosis.evidence.emplace_back("the job was taken to run on one device; --devices says otherwise");
   for (const Warning& warning : report.scenario.warnings) {
     if (warning.id == "quantization_inactive" || warning.id == "eval_batch_default" ||

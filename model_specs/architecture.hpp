@@ -85,6 +85,32 @@ struct LigerParts {
   bool cross_entropy = false;        // in place of `loss`, where the logits are needed
 };
 
+// What Transformer Engine under Megatron, or torch_npu under `use_v1_kernels`, replaces in the decoder.
+struct FusedKernels {
+  enum class Loss { transformers, widened, one_copy, in_place };  // by what it keeps beside the logits
+
+  bool norms = false;
+  bool rotary = false;
+  bool swiglu = false;
+  bool experts = false;
+  bool is_megatrons = false;
+  bool recomputes_attention = false;
+  bool context_swaps_heads = false;  // Ulysses; else keys and values go round a ring
+  bool gathers_all_tokens = false;   // to every expert's rank; else each gets its own
+  Loss loss = Loss::transformers;
+};
+
+// The part of a model that one rank has. Its widths are already in the ModelSpec.
+struct ModelShare {
+  Count tensor = 1;
+  Count sequence = 1;  // `tensor`, or 1 if each of those ranks has the whole sequence between the linear layers
+  Count context = 1;
+  Count experts = 1;
+  Count expert_tensor = 1;
+  bool has_embedding = true;
+  bool has_head = true;
+};
+
 // As users write them in `lora_target`, `additional_target` and the freeze settings.
 struct ModuleNames {
   const char* decoder = "model";

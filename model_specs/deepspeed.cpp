@@ -9,6 +9,8 @@
 #include "model_specs/job.hpp"
 #include "model_specs/keys.hpp"
 #include "model_specs/text.hpp"
+#include <numeric>
+#include <fmt/ranges.h>
 
 namespace memplan {
 namespace {
@@ -100,6 +102,24 @@ void check_agreement(const Fields& top, const Job& job, Count ranks) {
   }
 }
 
+Count read_tensor_ranks(const Fields& section, const ModelSpec& model, Count ranks) {
+  for (const std::string& key : section.keys()) {
+    if (key != "autotp_size" && section.is_active(key)) section.fail(key, "not modelled; leave it out");
+  }
+  const Count size = std::max<Count>(section.count("autotp_size", 1, {0, ranks * 1024}), 1);
+  if (size == 1) return 1;
+  if (model.experts || model.vision || model.delta_rule || model.has_own_code || model.projections != Projections::separate) {
+    section.fail("autotp_size", "modelled only for dense text models with separate projections; use ZeRO-3");
+  }
+  const Count common = std::gcd(ranks, model.kv_heads);
+  if (common % size == 0) return size;
+  std::vector<Count> dividing;
+  for (Count other = 1; other <= common; ++other) {
+    if (common % other == 0) dividing.push_back(other);
+  }
+  section.fail("autotp_size", fmt::format("does not divide both the {} key-value heads and the {} devices; use {}", model.kv_heads, ranks, fmt::join(dividing, ", ")));
+}
+
 bool names_optimizer(const Fields& top) {
   if (!top.has("optimizer")) return false;
   const Fields optimizer = top.section("optimizer");
@@ -145,9 +165,9 @@ Document stock_deepspeed(int stage, bool offloads) {
           fmt::format("ds_z{}{}_config.json", stage, offloads ? "_offload" : "")};
 }
 
-std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings) {
-  if (train.is_section("deepspeed")) return train.section_as_document("deepspeed");
-  const std::string path = train.text("deepspeed");
+std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings, const char* key) {
+  if (train.is_section(key)) return train.section_as_document(key);
+  const std::string path = train.text(key);
   if (path.empty()) return std::nullopt;
   if (std::optional<Document> found = read_beside(path, config_folder)) return found;
   for (const auto& [stage, offloads] : {std::pair{0, false}, {2, false}, {2, true}, {3, false}, {3, true}}) {
@@ -157,10 +177,10 @@ std::optional<Document> find_deepspeed(const Fields& train, const std::string& c
         {"stock_deepspeed_assumed", path + " is not here, so LLaMA-Factory's file of that name is assumed"});
     return stock;
   }
-  train.fail("deepspeed", "no such file in the working folder or beside the config; correct the path");
+  train.fail(key, "no such file in the working folder or beside the config; correct the path");
 }
 
-DeepSpeed read_deepspeed(const Document& document, const Job& job, Count hidden_size, Count ranks,
+DeepSpeed read_deepspeed(const Document& document, const Job& job, const ModelSpec& model, Count ranks,
                          const Behaviour& behaviour, Warnings& warnings) {
   const Fields top(document);
   const Fields zero = top.section("zero_optimization");
@@ -168,16 +188,18 @@ DeepSpeed read_deepspeed(const Document& document, const Job& job, Count hidden_
   check_keys(zero, "zero", warnings);
   for (const char* key : {"offload_optimizer", "offload_param"}) check_keys(zero.section(key), "offload", warnings);
   for (const char* key : {"bf16", "fp16"}) check_keys(top.section(key), "precision", warnings);
-  check_agreement(top, job, ranks);
 
   DeepSpeed config;
   config.stage = static_cast<int>(zero.count("stage", 0, {0, 3}));
+  config.tensor_ranks = read_tensor_ranks(top.section("tensor_parallel"), model, ranks);
+  if (config.tensor_ranks > 1 && config.stage == 3) zero.fail("stage", "DeepSpeed refuses it with tensor_parallel; use stage 2");
+  check_agreement(top, job, ranks / config.tensor_ranks);
   if (config.stage == 3 && job.is_pure_bf16) zero.fail("stage", "LLaMA-Factory refuses it with pure_bf16; use stage 2");
   if (job.is_pure_bf16 && !job.half_precision) {
     top.fail("bf16", "pure_bf16 alone leaves DeepSpeed in float32, which is not modelled; set bf16=true");
   }
   read_offloads(zero, behaviour, config, warnings);
-  read_sizes(zero, hidden_size, config);
+  read_sizes(zero, model.hidden_size, config);
   config.names_optimizer = names_optimizer(top);
   config.forces_cpu_adam = top.flag("zero_force_ds_cpu_optimizer", true);
   config.overlaps_communication = zero.flag("overlap_comm", config.stage == 3);

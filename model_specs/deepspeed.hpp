@@ -12,6 +12,7 @@ namespace memplan {
 
 class Fields;
 struct Job;
+struct ModelSpec;
 
 struct Offload {
   enum class Target { none, cpu, nvme };
@@ -29,6 +30,7 @@ struct Offload {
 // A DeepSpeed config with every `auto` resolved. Sizes count elements, as DeepSpeed's do.
 struct DeepSpeed {
   int stage = 0;
+  Count tensor_ranks = 1;  // AutoTP
   Offload optimizer_offload;
   Offload parameter_offload;
   bool names_optimizer = false;  // so DeepSpeed's Adam runs in place of the Trainer's
@@ -51,12 +53,12 @@ struct DeepSpeed {
 
 // The config that the `deepspeed` key names or holds. A path is tried from the working folder, then from the config's
 // folder, and last as the name of one of LLaMA-Factory's stock files.
-std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings);
+std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings, const char* key = "deepspeed");
 
 // With the same settings as LLaMA-Factory's example of that kind. `offloads` is all that the stage can offload.
 Document stock_deepspeed(int stage, bool offloads);
 
-DeepSpeed read_deepspeed(const Document& document, const Job& job, Count hidden_size, Count ranks,
+DeepSpeed read_deepspeed(const Document& document, const Job& job, const ModelSpec& model, Count ranks,
                          const Behaviour& behaviour, Warnings& warnings);
 
 }  // namespace memplan

@@ -8,6 +8,8 @@
 #include "model_specs/device.hpp"
 #include "model_specs/dtype.hpp"
 #include "model_specs/model.hpp"
+#include "model_specs/fsdp.hpp"
+#include "model_specs/megatron.hpp"
 
 namespace memplan {
 
@@ -83,14 +85,17 @@ struct Job {
   bool ddp_finds_unused = false;
   std::optional<Bytes> ddp_bucket;
   std::optional<DeepSpeed> deepspeed;
+  std::optional<Fsdp> fsdp;
+  std::optional<Megatron> megatron;
 
   int zero_stage() const { return deepspeed ? deepspeed->stage : 0; }
+  Count ranks_per_model() const { return megatron ? megatron->layout.model_ranks() : deepspeed ? deepspeed->tensor_ranks : 1; }
   bool takes_pairs() const { return stage == Stage::dpo || stage == Stage::rm; }
 };
 
 Lora read_lora(const Fields& train);
 
-// All but `deepspeed`. Refuses what the model or the device cannot run.
+// All but the back end. Refuses what the model or the device cannot run.
 Job read_job(const Fields& train, const ModelSpec& model, const Device& device, const Behaviour& behaviour,
              Warnings& warnings);
 

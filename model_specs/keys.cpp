@@ -66,6 +66,12 @@ void check_keys(const Fields& fields, const std::string& section, Warnings& warn
   }
 }
 
+bool is_megatron_key(const std::string& train_key) {
+  const Rules& rules = rules_for("train");
+  const auto found = rules.find(train_key);
+  return found != rules.end() && found->second.treatment == "megatron";
+}
+
 std::string present_name(const std::string& train_key) {
   const Rules& rules = rules_for("train");
   const auto found = rules.find(train_key);

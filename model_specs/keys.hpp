@@ -18,6 +18,8 @@ void rename_old_keys(Document& train);
 
 std::string present_name(const std::string& train_key);
 
+bool is_megatron_key(const std::string& train_key);
+
 std::vector<std::string> known_keys(const std::string& section);
 
 }  // namespace memplan

@@ -62,6 +62,8 @@ struct ModelSpec {
   std::optional<DeltaRuleSpec> delta_rule;
   std::optional<VisionSpec> vision;
   LigerParts liger;
+  FusedKernels fused;
+  ModelShare share;
 };
 
 // By `model_name_or_path`, or another key: a folder with a config.json, a Hub id in the local caches, a catalog entry,

@@ -102,9 +102,10 @@ void read_launcher(const std::vector<Flag>& flags, PastedCommand& command) {
       command.nodes = std::ssize(hosts);
       command.devices_per_node = listed_in(hosts.front());
     }
-    if (name == "config_file" || name == "use_fsdp" || name == "use_deepspeed" || name == "mixed_precision") {
+    if (name == "config_file") command.accelerate = value;
+    if (name.starts_with("fsdp_") || name == "use_fsdp" || name == "use_deepspeed" || name == "mixed_precision") {
       throw InputError(
-          fmt::format("--{}: accelerate's settings are not modelled; give the same as training flags", name));
+          fmt::format("--{}: accelerate's flags are not read; put the same in its config file", name));
     }
   }
   if (ranks) command.devices_per_node = ceil_div(*ranks, command.nodes);

@@ -14,6 +14,7 @@ struct PastedCommand {
   std::vector<std::string> environment;
   std::optional<Count> devices_per_node;
   Count nodes = 1;
+  std::string accelerate;  // its config file
 };
 
 // The command that launches a job, from its variables and its launcher to its last flag, or any end of it.

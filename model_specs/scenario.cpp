@@ -15,6 +15,7 @@
 #include "model_specs/refusals.hpp"
 #include "model_specs/text.hpp"
 #include "model_specs/text_stream.hpp"
+#include "model_specs/accelerate.hpp"
 
 namespace memplan {
 namespace {
@@ -38,7 +39,12 @@ Document read_train(const Request& request) {
   return train;
 }
 
-Cluster read_hardware(const Request& request) {
+Cluster read_hardware(Request request, const std::optional<Document>& accelerate) {
+  if (accelerate && !request.counts_devices) {
+    const Fields launch(*accelerate);
+    request.devices = launch.count("num_processes", 1, {1, kMostRanks});
+    request.nodes = request.nodes.value_or(launch.count("num_machines", 1, {1, request.devices}));
+  }
   Cluster cluster{.device = find_device(request.device), .ranks = request.devices};
   cluster.nodes = request.nodes.value_or(ceil_div(cluster.ranks, kRanksPerNode));
   if (cluster.nodes > cluster.ranks) {
@@ -61,7 +67,7 @@ DType compute_dtype(const Fields& train, const Job& job, const ModelSpec& model,
   return job.half_precision.value_or(model.dtype == DType::bf16 && device.has_bf16 ? DType::bf16 : DType::fp16);
 }
 
-// Older LLaMA-Factory loads the compute dtype, and names none under ZeRO-3, so that transformers takes float32.
+// Older LLaMA-Factory loads the compute dtype, and names none under ZeRO-3 or FSDP, so that transformers takes float32.
 ModelSpec as_loaded(ModelSpec model, const Fields& train, const Scenario& scenario) {
   const Job& job = scenario.job;
   const DType dtype = compute_dtype(train, job, model, scenario.cluster.device);
@@ -69,7 +75,7 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const Scenario& scenar
   if (model.family == "qwen") {
     model.dtype = dtype;
   } else if (!scenario.stack.behaviour.loads_checkpoint_dtype) {
-    model.dtype = job.zero_stage() == 3 && !model.quantization.packs() ? DType::fp32 : dtype;
+    model.dtype = (job.zero_stage() == 3 || (job.fsdp && job.fsdp->loads_on_host)) && !model.quantization.packs() ? DType::fp32 : dtype;
   }
   if (!job.uses_liger) model.liger = {};
   if (job.stage > Stage::pt) model.liger.cross_entropy = std::exchange(model.liger.loss, false);
@@ -79,6 +85,30 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const Scenario& scenar
 ModelSpec quantized_as_asked(ModelSpec model, const Fields& train, const char* key) {
   if (model.quantization.method == Quantization::Method::none) model.quantization = read_bitsandbytes(train, key);
   return model;
+}
+
+// Each kind of parallelism talks through a communicator of its own.
+Count further_groups(const Job& job, const Cluster& cluster) {
+  const auto count = [](std::initializer_list<Count> sizes) { return std::ranges::count_if(sizes, [](Count size) { return size > 1; }); };
+  if (job.megatron) {
+    const ParallelLayout& layout = job.megatron->layout;
+    return count({layout.tensor, layout.pipeline, layout.context, layout.experts, cluster.ranks / (layout.tensor * layout.pipeline)});
+  }
+  const bool is_hybrid = job.fsdp && job.fsdp->group > 1 && job.fsdp->group < cluster.ranks;
+  return is_hybrid ? 2 : count({job.ranks_per_model()});
+}
+
+// LLaMA-Factory replaces modules by the names of their classes.
+FusedKernels v1_kernels(const Fields& train, const ModelSpec& model, const Device& device) {
+  if (!train.is_active("use_v1_kernels")) return {};
+  if (device.platform == Platform::cuda) {
+    if (model.experts) train.fail("use_v1_kernels", "its experts on CUDA are not modelled; leave it out");
+    return {};
+  }
+  const std::string& family = model.family;
+  const bool is_qwen3 = family.starts_with("qwen3");
+  return {.norms = true, .rotary = is_qwen3, .swiglu = !model.has_own_code && !family.starts_with("qwen3_5") && family != "mistral" && family != "qwen2_vl" && family != "gemma",
+          .experts = family == "qwen3_moe" || family == "qwen3_vl_moe"};
 }
 
 std::shared_ptr<const Dataset> read_lengths(const Request& request, const Fields& train, const ModelSpec& model) {
@@ -95,6 +125,7 @@ void apply_dataset(const Fields& train, Scenario& scenario) {
   const Job& job = scenario.job;
   if (job.stage == Stage::chat) throw InputError("--lengths: a chat has no dataset; use --tokens");
   scenario.schedule = read_schedule(train, scenario.stack.behaviour);
+  if (job.megatron || job.ranks_per_model() > 1) scenario.schedule.hides_order = "model parallelism";
   Patches images = data.train.most_images;
   Patches frames = data.train.most_frames;
   images.cover(data.eval.most_images);
@@ -104,7 +135,7 @@ void apply_dataset(const Fields& train, Scenario& scenario) {
   const auto warn = [&](const char* id, const std::string& text) {
     scenario.warnings.push_back({id, data.source + text});
   };
-  if (job.packs && data.train.lengths.front().tokens < job.cutoff - 1) {
+  if (job.packs && !job.megatron && data.train.lengths.front().tokens < job.cutoff - 1) {
     warn("lengths_not_packed", " was not written for this packing, so each line is taken for a full row");
   } else if (data.train.shortest_cut > 0 && data.train.shortest_cut < job.cutoff - 1) {
     warn("lengths_cut",
@@ -131,7 +162,12 @@ Count Scenario::longest_supported() const {
 }
 
 Sources read_sources(const Request& request) {
-  Sources sources{.train = read_train(request), .hardware = read_hardware(request), .tokens = request.tokens};
+  Sources sources{.train = read_train(request), .tokens = request.tokens};
+  if (!request.accelerate.empty()) {
+    sources.accelerate = read_accelerate(request.accelerate, sources.warnings);
+    apply_mixed_precision(*sources.accelerate, sources.train);
+  }
+  sources.hardware = read_hardware(request, sources.accelerate);
   const Fields train(sources.train);
   const std::string folder = std::filesystem::path(request.config).parent_path();
   check_keys(train, "train", sources.warnings);
@@ -142,6 +178,9 @@ Sources read_sources(const Request& request) {
   sources.adapter = find_adapter(train, folder, sources.warnings);
   sources.media = request.media;
   sources.deepspeed = find_deepspeed(train, folder, sources.warnings);
+  if (!sources.deepspeed && sources.accelerate) sources.deepspeed = deepspeed_of(*sources.accelerate, sources.warnings);
+  sources.additional_configs = find_section(train, "additional_configs", folder);
+  sources.fsdp_config = find_fsdp_config(train, folder);
   sources.stack = resolve_stack(request.stack, sources.model.family, sources.warnings);
   for (const std::string& text : request.environment) {
     const auto [name, value] = split_assignment(text, "--env NAME=VALUE");
@@ -154,7 +193,7 @@ Sources read_sources(const Request& request) {
   if (request.margin_gib) sources.margin = from_gib(*request.margin_gib);
   sources.data = read_lengths(request, train, sources.model);
   sources.files = {request.config, request.device, request.lengths, sources.model.source};
-  for (const std::optional<Document>& document : {sources.deepspeed, sources.adapter}) {
+  for (const std::optional<Document>& document : {sources.deepspeed, sources.adapter, sources.accelerate, sources.fsdp_config, sources.additional_configs}) {
     if (document) sources.files.push_back(document->source());
   }
   if (sources.reference) sources.files.push_back(sources.reference->source);
@@ -173,11 +212,24 @@ Scenario resolve(const Sources& sources) {
     const std::string where = job.cutoff > longest ? train.describe("cutoff_len") : "--tokens";
     throw InputError(fmt::format("{}: past the limit of {} for this batch size; lower one of them", where, longest));
   }
+  if (uses_megatron(train, sources.environment)) {
+    const Document additional = sources.additional_configs.value_or(Document());
+    job.megatron = read_megatron(train, Fields(additional), sources.model, cluster.ranks, job, scenario.warnings);
+    if (job.megatron->layout.experts > 1) {  // every row is padded to the cutoff then
+      job.packs = true;
+      if (scenario.tokens) scenario.tokens = std::max(*scenario.tokens, job.cutoff);
+    }
+  }
   if (sources.deepspeed) {
     job.deepspeed =
-        read_deepspeed(*sources.deepspeed, job, sources.model.hidden_size, cluster.ranks, behaviour, scenario.warnings);
+        read_deepspeed(*sources.deepspeed, job, sources.model, cluster.ranks, behaviour, scenario.warnings);
+  }
+  job.fsdp = read_fsdp(train, sources.accelerate, sources.fsdp_config, cluster.ranks, cluster.ranks_per_node(), behaviour, scenario.warnings);
+  if (job.fsdp && job.fsdp->version == 2 && job.fsdp->is_launched && job.checkpointing == Checkpointing::reentrant) {
+    job.checkpointing = Checkpointing::non_reentrant;
   }
   scenario.model = as_loaded(quantized_as_asked(sources.model, train, "quantization_bit"), train, scenario);
+  scenario.model.fused = job.megatron ? job.megatron->kernels : v1_kernels(train, scenario.model, cluster.device);
   apply_adapter(train, sources.adapter, scenario.model, job);
   if (job.reference == Reference::copy) {
     const ModelSpec named = sources.reference.value_or(sources.model);
@@ -192,7 +244,7 @@ Scenario resolve(const Sources& sources) {
                                  "this is transformers' DeepSeek; with trust_remote_code, a checkpoint's own code may "
                                  "run instead and need more"});
   }
-  apply_environment(sources.environment, job.deepspeed.has_value(), behaviour, cluster, scenario.warnings);
+  apply_environment(sources.environment, {job.deepspeed.has_value(), sources.accelerate.has_value(), further_groups(job, cluster)}, behaviour, cluster, scenario.warnings);
   if (sources.margin) cluster.margin = *sources.margin;
   if (cluster.device.total_is_assumed) {
     scenario.warnings.push_back(

@@ -31,13 +31,18 @@ struct Request {
   std::string stack;
   std::string assumed_family;
   MediaRequest media;
-  std::string lengths;  // a path; may be empty
+  std::string lengths;  // these two are paths, and may be empty
+  std::string accelerate;
+  bool counts_devices = false;  // else `devices` is only the default
 };
 
 // The planner edits these and resolves them again, so the files that it writes mean what it simulated.
 struct Sources {
   Document train;
   std::optional<Document> deepspeed;
+  std::optional<Document> accelerate;
+  std::optional<Document> fsdp_config;
+  std::optional<Document> additional_configs;  // of Megatron
   std::optional<Document> adapter;
   Environment environment;
   ModelSpec model;
@@ -66,10 +71,16 @@ struct Scenario {
   std::shared_ptr<const Dataset> data;  // if the lengths are known
   Schedule schedule;                    // read only then
 
+  Count data_ranks() const { return cluster.ranks / job.ranks_per_model(); }  // that get batches of their own
   Count longest_sample() const;  // of those that it trains on
   // The limit on a sample's length with these batches, which keeps every byte count within 64 bits.
   Count longest_supported() const;
 };
+
+// Of the pipeline; 0 without one.
+inline Count stage_of(Count rank, const Scenario& scenario) {
+  return scenario.job.megatron ? rank / (scenario.cluster.ranks / scenario.job.megatron->layout.pipeline) : 0;
+}
 
 Sources read_sources(const Request& request);
 Scenario resolve(const Sources& sources);

@@ -109,6 +109,9 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
 
       .flash_misreads_3d_positions =
           since("transformers", {5, 2}) && !since("transformers", {5, 4}) && !since("llamafactory", {0, 9, 5}),
+      .trainer_announces_fsdp = !since("transformers", {5}),
+      .fsdp_unloads_quantized = !since("transformers", {5}),
+      .layers_checkpoint_themselves = transformers(family == "llama" ? 52 : 53),
       .seeds_each_epoch = transformers(38),
       .reads_data_seed = transformers(46) && since("accelerate", {1, 1}),
       .epochs_end_steps = transformers(46),
@@ -118,6 +121,10 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
       .foreach_divides_into_copy = !since("torch", {2, 1}),
       .adamw_indexes_in_32_bits = !since("torch", {2, 9}),
 
+      .has_fsdp2 = since("torch", {2, 6}) && since("accelerate", {1, 6}),
+      .fsdp2_reshards_root = since("torch", {2, 8}),
+      .fsdp2_widens_frozen = !since("accelerate", {1, 13}),
+      .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
       .adapts_grouped_experts = since("peft", {0, 19}),
 

@@ -42,6 +42,9 @@ struct Behaviour {
   bool resumes_with_saved_batch = false;
   bool flash_attention_crashes = false;
   bool flash_misreads_3d_positions = false;  // as three packed samples, unless LLaMA-Factory flattens them
+  bool trainer_announces_fsdp = false;  // to the loader, without accelerate's launcher
+  bool fsdp_unloads_quantized = false;  // to the host, as each weight is quantized
+  bool layers_checkpoint_themselves = true;  // so that FSDP 1 wraps the checkpoint, and not the other way round
   bool seeds_each_epoch = true;
   bool reads_data_seed = true;
   bool epochs_end_steps = true;    // so that an epoch's last step may be short
@@ -52,6 +55,13 @@ struct Behaviour {
   bool has_larger_context = false;
   bool foreach_divides_into_copy = false;
   bool adamw_indexes_in_32_bits = false;
+
+  bool has_fsdp2 = true;
+  bool fsdp2_reshards_root = true;
+
+  // accelerate
+  bool fsdp2_widens_frozen = true;
+  bool fsdp2_defers_reduction = false;  // to a step's last micro-batch
 
   // PEFT
   bool dora_always_repeats_base = false;  // and not only under dropout

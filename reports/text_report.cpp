@@ -18,7 +18,7 @@ constexpr Bytes kLongestBar = 24;
 std::string on_devices(const Report& report) {
   const Cluster& cluster = report.scenario.cluster;
   return fmt::format("{} of {} on {}{}", gib(report.peak.allocated), gib(cluster.capacity()),
-                     cluster.ranks > 1 ? fmt::format("each of {} × ", cluster.ranks) : "", cluster.device.name);
+                     cluster.ranks > 1 ? fmt::format("{} of {} × ", report.scenario.job.megatron && report.ranks.size() > 1 ? "the fullest" : "each", cluster.ranks) : "", cluster.device.name);
 }
 
 std::string headline(const Report& report) {
@@ -75,6 +75,17 @@ std::string breakdown(const RoleBytes& bytes) {
   return text;
 }
 
+std::string ranks(const Report& report) {
+  const Scenario& scenario = report.scenario;
+  if (report.ranks.size() == 1) return "";
+  std::string text;
+  for (const RankPeak& peak : report.ranks) {
+    const std::string name = scenario.job.megatron ? fmt::format("stage {}, from rank {}", stage_of(peak.rank, scenario), peak.rank) : fmt::format("rank {}", peak.rank);
+    text += line("  {:26}{:>11}  in {}{}", name, gib(peak.allocated), in_words(peak.phase), peak.rank == report.peak.rank ? "  ← binds" : "");
+  }
+  return line("The ranks differ; none needs more than one of these:") + text + '\n';
+}
+
 std::string facts(const Report& report) {
   const Scenario& scenario = report.scenario;
   const Cluster& cluster = scenario.cluster;
@@ -125,7 +136,7 @@ std::string shortfall_as_text(const Report& report) {
 }
 
 std::string report_as_text(const Report& report) {
-  return answer_as_text(report) + '\n' + breakdown(report.peak.by_role) + '\n' + facts_as_text(report) +
+  return answer_as_text(report) + '\n' + breakdown(report.peak.by_role) + '\n' + ranks(report) + facts_as_text(report) +
          (report.verdict == Verdict::fits || report.scenario.job.stage == Stage::chat
               ? ""
               : "hint: `memplan plan` finds settings that fit\n");

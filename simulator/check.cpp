@@ -70,6 +70,7 @@ Report check(const Scenario& scenario) {
   Report report{.scenario = scenario};
   auto faster_peak = std::async(scenario.model.delta_rule ? std::launch::async : std::launch::deferred,
                                 peak_with_linear_attention_kernels, scenario);
+  auto parameters = std::async(count_parameters, std::cref(scenario));
   std::future<Failure> failure;
   std::optional<DatasetRun> run;
   if (scenario.data) run.emplace(scenario);
@@ -77,10 +78,8 @@ Report check(const Scenario& scenario) {
   KnownLength known{.is_worst_batch = !scenario.tokens && !run};
   for (const Workload& workload : run ? run->heaviest() : workloads_of(scenario)) {
     const Recording recording = record_training(scenario, workload);
-    if (is_timed && workload == timed_workload(scenario)) report.speed = estimate_speed(recording.step, scenario);
+    if (is_timed && !scenario.job.megatron && workload == timed_workload(scenario)) report.speed = estimate_speed(recording.step, scenario);
     known.tokens = run ? workload.train.length : scenario.longest_sample();
-    report.total_parameters = recording.total_parameters;
-    report.trainable_parameters = recording.trainable_parameters;
     const TensorTotals tensors = sum_tensors(recording);
     if (workload.rank == 0 && tensors.peak() > report.tensors.peak()) report.tensors = tensors;
     if (const HostUse host = replay_on_host(recording, scenario); host.peak > report.host.peak) report.host = host;
@@ -93,13 +92,13 @@ Report check(const Scenario& scenario) {
       use = replay_on_device(recording, scenario.cluster.allocator, CachingAllocator::kUnlimited);
     }
     add_rank(
-        {workload.rank, use.allocated, use.reserved, use.phase, bytes_by_role(recording, use.peak_event), workload},
+        {workload.rank, use.allocated, use.reserved, use.phase, bytes_by_role(recording, use.peak_event), workload, tensors.resident},
         report);
     known.peak = std::max(known.peak, tensors.peak_with_workspaces);
   }
   if (is_timed && !report.speed)
-    report.speed = estimate_speed(record_training(scenario, timed_workload(scenario)).step, scenario);
-  known.resident = report.tensors.resident;
+    report.speed = simulate_speed(scenario);
+  known.resident = report.peak.resident;
   known.fits = report.verdict == Verdict::fits;
 
   const bool has_enough_ram = holds(report.host, scenario.cluster);
@@ -107,6 +106,9 @@ Report check(const Scenario& scenario) {
       std::max(scenario.job.cutoff, std::min(scenario.model.context_length, scenario.longest_supported()));
   if (has_enough_ram) report.max_tokens = max_tokens_of(scenario, report.tokens_searched, known);
   if (failure.valid()) report.failure = failure.get();
+  const ParameterCounts counts = parameters.get();
+  report.total_parameters = counts.total;
+  report.trainable_parameters = counts.trainable;
   if (run) run->follow(report);
   if (!has_enough_ram) report.verdict = std::max(report.verdict, Verdict::host_oom);
   warn_of_hazards(report);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "simulator/operators/attention.hpp"
+#include <numeric>
 
 namespace memplan {
 namespace {
@@ -65,7 +66,11 @@ Count side_length(Count tokens, const Row& row, const Job& job) {
 
 }  // namespace
 
-Count padding_multiple(const Job& job) { return job.stage == Stage::pt || job.stage == Stage::chat ? 1 : 8; }
+Count padding_multiple(const Job& job) {
+  if (!job.megatron) return job.stage == Stage::pt || job.stage == Stage::chat ? 1 : 8;
+  const ParallelLayout& layout = job.megatron->layout;
+  return std::lcm<Count>(job.stage == Stage::pt ? 8 : 64, layout.tensor * layout.context);
+}
 
 BatchShape collate(const Scenario& scenario, Count samples, Count tokens) {
   const Job& job = scenario.job;

@@ -29,6 +29,7 @@ struct RankPeak {
   Phase phase = Phase::setup;
   RoleBytes by_role{};
   Workload workload;
+  Bytes resident = 0;  // of its tensors, between steps
 };
 
 struct Failure {

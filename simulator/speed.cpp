@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "simulator/replay/step_time.hpp"
+#include "simulator/training.hpp"
 
 namespace memplan {
 
@@ -21,6 +22,17 @@ Speed estimate_speed(const StepWork& step, const Scenario& scenario) {
   return {seconds, tokens_per_step(scenario) / seconds, unmeasured_traits(scenario)};
 }
 
+Speed simulate_speed(const Scenario& scenario) {
+  Workload workload = timed_workload(scenario);
+  Speed slowest;
+  for (const Count rank : scenario.job.megatron ? telling_ranks(scenario) : std::vector<Count>{0}) {
+    workload.rank = rank;
+    const Speed speed = estimate_speed(record_training(scenario, workload).step, scenario);
+    if (speed.step_seconds > slowest.step_seconds) slowest = speed;
+  }
+  return slowest;
+}
+
 std::vector<std::string> unmeasured_differences(const Scenario& a, const Scenario& b) {
   std::vector<std::string> traits = unmeasured_traits(a);
   for (const std::string& trait : unmeasured_traits(b)) {
@@ -31,7 +43,7 @@ std::vector<std::string> unmeasured_differences(const Scenario& a, const Scenari
 
 double tokens_per_step(const Scenario& scenario) {
   const Job& job = scenario.job;
-  const Count samples = job.batch * job.accumulation * scenario.cluster.ranks * (job.takes_pairs() ? 2 : 1);
+  const Count samples = job.batch * job.accumulation * scenario.data_ranks() * (job.takes_pairs() ? 2 : 1);
   const double tokens = scenario.data && !job.packs ? scenario.data->train.mean_longest_of(1, job.cutoff)
                                                     : static_cast<double>(scenario.longest_sample());
   return static_cast<double>(samples) * tokens;
@@ -47,7 +59,12 @@ std::vector<std::string> speed_traits(const Scenario& scenario) {
   for (const auto& [applies, trait] : std::initializer_list<std::pair<bool, const char*>>{
            {cluster.ranks > 1 && !cluster.device.has_fast_link, "collectives over PCIe"},
            {cluster.nodes > 1, "several nodes"},
-           {cluster.ranks > 1 && !job.deepspeed, "DDP"},
+           {cluster.ranks > 1 && !job.deepspeed && !job.fsdp && !job.megatron, "DDP"},
+{job.megatron.has_value(), "Megatron"},
+{zero.tensor_ranks > 1, "AutoTP"},
+{job.fsdp && job.fsdp->version == 1, "FSDP 1"},
+{job.fsdp && job.fsdp->version == 2, "FSDP 2"},
+{job.fsdp && job.fsdp->offloads, "offload under FSDP"},
            {zero.stage == 1, "ZeRO-1"},
            {zero.stage == 2, "ZeRO-2"},
            {zero.stage == 3, "ZeRO-3"},

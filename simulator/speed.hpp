@@ -16,6 +16,8 @@ struct Speed {
 
 Speed estimate_speed(const StepWork& step, const Scenario& scenario);
 
+Speed simulate_speed(const Scenario& scenario);  // of the slowest stage, if there are several
+
 double tokens_per_step(const Scenario& scenario);
 
 // What sets a job's speed apart from that of others, in words.

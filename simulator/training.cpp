@@ -4,6 +4,8 @@
 
 #include "simulator/strategies/engine.hpp"
 #include "simulator/strategies/objectives.hpp"
+#include "simulator/batches.hpp"
+#include "simulator/strategies/megatron/pipeline.hpp"
 
 namespace memplan {
 namespace {
@@ -11,23 +13,6 @@ namespace {
 constexpr std::size_t kSettledStep = 2;  // it is timed, and the evaluation follows it
 constexpr int kEvalBatches = 2;
 constexpr std::size_t kEventsPerLayer = 16384;  // a guess, to spare the copying as the list grows
-
-Batch make_batch(const BatchShape& shape, const Scenario& scenario) {
-  const ModelSpec& model = scenario.model;
-  const DType dtype = scenario.job.stage == Stage::sft ? model.quantization.compute_dtype : DType::fp32;
-  const auto ids = [&](const char* name) { return empty(name, {shape.samples, shape.length}, DType::int64); };
-  Batch batch{.shape = shape, .input_ids = ids("input_ids")};
-  batch.attention_mask = shape.has_square_mask
-                             ? empty("attention_mask", {shape.samples, 1, shape.length, shape.length}, dtype)
-                             : ids("attention_mask");
-  batch.labels = ids("labels");
-  if (const std::optional<VisionSpec>& tower = model.vision) {
-    const Count values = tower->channels * tower->frames * tower->patch * tower->patch;
-    batch.image_pixels = empty("pixel_values", {shape.images.patches(), values}, dtype);
-    batch.frame_pixels = empty("pixel_values", {shape.frames.patches(), values}, dtype);
-  }
-  return batch;
-}
 
 Bytes bytes_of(const Batch& batch) {
   Bytes total = 0;
@@ -68,13 +53,14 @@ class Trainer {
         model_(scenario),
         reference_job_(without_training(job_)) {
     if (scenario.reference) {
+      const bool waits_whole = job_.fsdp && !job_.fsdp->loads_on_host;  // the policy is loaded first, and sharded last
+      const Bytes widened = job_.is_pure_bf16 ? 0 : size_of(DType::fp32) * numel_of(model_.trainable()) - bytes_of(model_.trainable());
+      const Tensor policy = buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
       reference_ = make_predictor(reference_model_.emplace(scenario, *scenario.reference, reference_job_),
                                   reference_job_, scenario.cluster.ranks);
     }
     engine_ = make_engine(model_, scenario, workload.rank);
-    Recording& recording = runtime().recording;
-    recording.total_parameters = model_.total_parameters();
-    recording.trainable_parameters = numel_of(model_.trainable());
+    runtime().recording.trainable_parameters = numel_of(model_.trainable());
   }
 
   void train() {
@@ -106,7 +92,7 @@ class Trainer {
   }
 
   void end_pass() const {
-    if (times_ > 0) runtime().recording.step.push_back({runtime().work, times_});
+    if (times_ > 0) runtime().recording.step.push_back({runtime().work, static_cast<double>(times_)});
   }
 
   // All of a step's batches go to the device before the first is used.
@@ -169,7 +155,6 @@ class Chat {
   Chat(const Scenario& scenario, const Workload& workload)
       : model_(scenario), predictor_(make_predictor(model_, scenario.job, 1)) {
     Runtime& state = runtime();
-    state.recording.total_parameters = model_.total_parameters();
     state.training = state.grad_enabled = false;
     state.enter(Phase::forward);
     Batch batch = make_batch(workload.train, scenario);
@@ -190,11 +175,15 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
   recording.events.reserve(kEventsPerLayer * scenario.model.layers);
   std::size_t end = 0;  // what is freed as the Trainer is taken down is no part of the run
   {
-    const Runtime state(recording, scenario.cluster.device, scenario.stack.behaviour);
+    Runtime state(recording, scenario.cluster.device, scenario.stack.behaviour);
+    state.ranks_per_node = scenario.cluster.ranks_per_node();
+    std::optional<Pipeline> pipeline;
     std::optional<Chat> chat;
     std::optional<Trainer> trainer;
     if (scenario.job.stage == Stage::chat) {
       chat.emplace(scenario, workload);
+    } else if (scenario.job.megatron) {
+      pipeline.emplace(scenario, workload, options).train();
     } else {
       trainer.emplace(scenario, workload, options).train();
     }
@@ -202,6 +191,13 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
   }
   recording.events.resize(end);
   return recording;
+}
+
+ParameterCounts count_parameters(const Scenario& scenario) {
+  Recording unused;
+  const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
+  const TunedModel whole(scenario, scenario.model, scenario.job);
+  return {whole.total_parameters(), numel_of(whole.trainable())};
 }
 
 }  // namespace memplan

@@ -5,6 +5,7 @@
 
 #include "simulator/collator.hpp"
 #include "simulator/strategies/zero/flat_layout.hpp"
+#include "simulator/strategies/model_share.hpp"
 
 namespace memplan {
 namespace {
@@ -42,11 +43,18 @@ std::vector<Workload> worst_workloads(const Scenario& scenario, Count tokens) {
 
 std::vector<Count> telling_ranks(const Scenario& scenario) {
   const std::optional<DeepSpeed>& config = scenario.job.deepspeed;
+  if (const std::optional<Megatron>& megatron = scenario.job.megatron) {
+    std::vector<Count> ranks = telling_stages(scenario.model, megatron->layout);
+    for (Count& stage : ranks) stage *= scenario.cluster.ranks / megatron->layout.pipeline;
+    return ranks;
+  }
   if (!config || config->stage == 0 || config->stage == 3) return {0};
   Recording unused;
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
   const TunedModel model(scenario);
-  return FlatLayout(model, *config, scenario.cluster.ranks).telling_ranks();
+  std::vector<Count> ranks = FlatLayout(model, *config, scenario.data_ranks()).telling_ranks();
+  for (Count& rank : ranks) rank *= config->tensor_ranks;
+  return ranks;
 }
 
 std::optional<BatchShape> eval_batch_of_dataset(const Scenario& scenario) {

@@ -90,3 +90,12 @@ def write_job(case: Case, folder: Path) -> Path:
         train["deepspeed"] = str(folder / "ds.json")
     (folder / "train.yaml").write_text("".join(f"{key}: {json.dumps(value)}\n" for key, value in train.items()))
     return folder / "train.yaml"
+
+
+def accelerate_options(case: Case, folder: Path) -> list[str]:
+    """Writes the launcher's config, if the case has one, and returns the option that names it."""
+    if not case.get("accelerate"):
+        return []
+    config = {"compute_environment": "LOCAL_MACHINE", "num_processes": case["devices"]} | case["accelerate"]
+    (folder / "accelerate.json").write_text(json.dumps(config))
+    return [f"--accelerate={folder}/accelerate.json"]

@@ -4,7 +4,7 @@ import subprocess
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from validation.cases import ROOT, Case
+from validation.cases import ROOT, Case, accelerate_options
 from validation.compare import options_for
 from validation.events import PHASES, Event, alive_after, moments, read_events
 
@@ -20,6 +20,7 @@ def simulate(config: Path, case: Case) -> list[Event]:
         "--tokens",
         str(case["tokens"]),
         *options_for(case),
+        *accelerate_options(case, config.parent),
     ]
     return read_events(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
 

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from validation.cases import ESTIMATES, ROOT, Case, read_table, write_job
+from validation.cases import ESTIMATES, ROOT, Case, accelerate_options, read_table, write_job
 
 PREFIX = Path(os.environ.get("MEMPLAN_STACK", Path.home() / ".cache" / "memplan-stack"))
 PYTHON = PREFIX / "bin" / "python"
@@ -58,6 +58,7 @@ def trace_config(config: Path, case: Case, folder: Path) -> dict[str, Any]:
     lengths = case["tokens"] if isinstance(case["tokens"], list) else [case["tokens"]]
     arguments = [config, "--devices", case["devices"], "--lengths", *lengths, "--image", case.get("image", 0)]
     arguments += ["--trace", folder / "trace.tsv", "--out", folder / "traced.json"]
+    arguments += accelerate_options(case, folder)
     run_module("validation.tracer", arguments, case, folder / "log.txt")
     return dict(json.loads((folder / "traced.json").read_text()))
 

@@ -19,6 +19,7 @@ class JobSettings(TypedDict, total=False):
     margin: float
     tokens: int
     lengths: Path
+    accelerate: Path
     image_size: int
     images: int
     video_frames: int
@@ -55,6 +56,9 @@ class Host(TypedDict):
 class Rank(TypedDict):
     rank: int
     peak: Peak
+    resident_bytes: int
+    binds: bool
+    stage: int
 
 
 class Report(TypedDict):

@@ -113,7 +113,7 @@ double DatasetRun::chance_of_failure() const {
     });
   });
   const double drawn = static_cast<double>(sampler_.last_step() - sampler_.first_step() + 1) *
-                       static_cast<double>(job.batch * job.accumulation * scenario_.cluster.ranks);
+                       static_cast<double>(job.batch * job.accumulation * scenario_.data_ranks());
   double all_missed = 1;
   for (Count left = std::ssize(rows); left > first_failing - by_weight.begin(); --left) {
     all_missed *= std::max(0.0, 1 - drawn / static_cast<double>(left));

@@ -16,7 +16,7 @@ constexpr Count kMostVisits = 30'000'000;  // of samples, after which no further
 Sampler::Sampler(const Scenario& scenario)
     : scenario_(scenario), schedule_(scenario.schedule), rows_(std::ssize(scenario.data->train.rows)) {
   const Job& job = scenario.job;
-  const Count round = job.batch * scenario.cluster.ranks;
+  const Count round = job.batch * scenario.data_ranks();
   rounds_ = schedule_.drops_last ? rows_ / round : ceil_div(rows_, round);
   if (rounds_ == 0) {
     throw InputError(fmt::format("{}: {} samples fill no batch on each rank, so dataloader_drop_last drops them all",
@@ -53,7 +53,7 @@ std::vector<std::uint32_t> Sampler::order_of(Count epoch) const {
 bool Sampler::for_each(const std::function<bool(const Turn&, Rows)>& visit) const {
   constexpr Count kCostOfSeeding = 256;
   const Job& job = scenario_.job;
-  const Count ranks = scenario_.cluster.ranks;
+  const Count ranks = scenario_.data_ranks();
   const bool epoch_ends_step = scenario_.stack.behaviour.epochs_end_steps || rounds_ < job.accumulation;
   const Count first_epoch = schedule_.steps_done / steps_per_epoch_;
   Turn turn{.step = first_epoch * steps_per_epoch_ + 1};

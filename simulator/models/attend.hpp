@@ -2,6 +2,7 @@
 
 #include "model_specs/job.hpp"
 #include "simulator/models/layer_parts.hpp"
+#include "model_specs/model.hpp"
 
 namespace memplan {
 
@@ -22,6 +23,7 @@ struct AttentionCall {
   DType weights_dtype = DType::bf16;
   bool caps_scores = false;
   bool repeats_heads = false;  // whatever the kernel could take
+  const ModelSpec* engine = nullptr;  // if Transformer Engine attends
   Tensor sinks;
 };
 

@@ -5,6 +5,7 @@
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 
@@ -16,18 +17,18 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
     tower = composite_->make<VisionTower>(spec, kernels.attention);
   }
   decoder_ = (spec.vision ? composite_ : this)->make<Module>(names.decoder);
-  embed_tokens = decoder_->make<Embedding>(names.embedding, spec.vocabulary, spec.hidden_size);
+  embed_tokens = decoder_->make<Embedding>(names.embedding, spec.share.has_embedding ? spec.vocabulary : 0, spec.hidden_size);
   embed_tokens->scales_output = spec.scaling == EmbeddingScaling::in_embedding;
   for (Count i = 0; i < spec.layers; ++i) layers_.push_back(decoder_->make<DecoderLayer>(i, spec, kernels));
-  norm_ = decoder_->make<Norm>(names.norm, spec.hidden_size, spec.norm, spec.liger);
+  norm_ = decoder_->make<Norm>(names.norm, spec.share.has_head ? spec.hidden_size : 0, spec);
   rotary_emb_ = decoder_->make<Module>("rotary_emb");
   lm_head = spec.ties_embeddings ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
-                                 : make<Linear>(names.head, spec.hidden_size, spec.vocabulary);
+                                 : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? spec.vocabulary : 0);
   lm_head->set_role(Role::logits);
   lm_head->normalizes_weight = spec.normalizes_head;
   loss_scope = make<Module>("loss");
 
-  if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.has_own_code) return;
+  if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.has_own_code || spec.fused.is_megatrons) return;
   for (const DecoderLayer* layer : layers_) {
     for (const char* name : {"cos_cached", "sin_cached"}) {
       buffers.push_back({name, layer->mixer().id(), without_data({spec.context_length, spec.head_dim}, spec.dtype)});
@@ -40,6 +41,7 @@ ModelOutput CausalLm::operator()(const Batch& batch, Collected& collected) const
   const Tensor result = call({}, [&](const Tensor&) {
     const Module& body = spec_.vision ? *composite_ : *decoder_;
     const Tensor hidden = body.call({}, [&](const Tensor&) { return embed_and_decode(batch, collected); });
+    if (!spec_.share.has_head) return Tensor(hidden);
     if (batch.wanted == Wanted::values) collected.hidden_states.push_back(hidden);
     const Scoped scope(runtime().scope, {loss_scope->id(), Role::logits});
     const Tensor loss = predict(batch, hidden, output.logits);
@@ -53,8 +55,12 @@ ModelOutput CausalLm::operator()(const Batch& batch, Collected& collected) const
 }
 
 Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) const {
+  if (!spec_.share.has_embedding) return decode(batch, batch.received, {}, collected);
   Tensor embeddings = (*embed_tokens)(batch.input_ids);
-  if (tower == nullptr) return decode(batch, embeddings, {}, collected);
+  if (tower == nullptr) {
+    embeddings = to_own_part(embeddings);
+    return decode(batch, embeddings, {}, collected);
+  }
   std::vector<Tensor> variables;
   std::vector<Tensor> deepstack;
   for (const auto& [pixels, pictures] :
@@ -74,12 +80,19 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
     }
     embeddings = masked_scatter(embeddings, seen.tokens);
   }
+  embeddings = to_own_part(embeddings);
   return decoder_->call({}, [&](const Tensor&) { return decode(batch, embeddings, deepstack, collected); });
+}
+
+Tensor CausalLm::to_own_part(const Tensor& embeddings) const {
+  const Count ranks = spec_.share.sequence;
+  return exchanged("reduce_scatter", embeddings, embeddings.shape().with(1, embeddings.size(1) / ranks), ranks);
 }
 
 CausalLm::Masks CausalLm::make_masks(const Batch& batch, DType dtype) const {
   const Behaviour& behaviour = runtime().behaviour;
   const BatchShape& shape = batch.shape;
+  if (spec_.fused.is_megatrons) return {};
   if (shape.has_square_mask) return {batch.attention_mask, batch.attention_mask};
   if (spec_.rotary.kind == Rotary::Kind::alibi) {
     const Shape biases{1, spec_.heads, shape.length, shape.length};
@@ -100,7 +113,7 @@ CausalLm::Masks CausalLm::make_masks(const Batch& batch, DType dtype) const {
 
 RotaryTables CausalLm::shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings) const {
   RotaryTables tables;
-  const bool are_shared = spec_.has_own_code || runtime().behaviour.rotary_tables == RotaryTablesAre::shared;
+  const bool are_shared = spec_.has_own_code || spec_.fused.is_megatrons || runtime().behaviour.rotary_tables == RotaryTablesAre::shared;
   if (!are_shared || spec_.rotary.kind == Rotary::Kind::alibi) return tables;
   rotary_emb_->call(embeddings, [&](const Tensor& x) {
     tables = rotary_tables(batch, spec_.rotary, x.dtype());
@@ -134,7 +147,7 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
       hidden = assign(hidden, add({rows, deepstack[level]}));
     }
   }
-  return (*norm_)(hidden);
+  return spec_.share.has_head ? (*norm_)(hidden) : hidden;
 }
 
 // Gives the loss, if one is wanted.
@@ -147,6 +160,7 @@ Tensor CausalLm::predict(const Batch& batch, const Tensor& hidden, Tensor& logit
   const bool needs_last_alone =
       batch.wanted == Wanted::next_token && behaviour.prefill_keeps_last_logits && !spec_.has_own_code;
   logits = (*lm_head)(needs_last_alone ? slice(hidden, 1, 1) : hidden);
+  if (spec_.fused.is_megatrons) return parallel_cross_entropy(std::exchange(logits, {}), spec_.fused.loss);
   if (spec_.caps_logits) cap_softly(logits);
   if (behaviour.model_upcasts_logits && !spec_.has_own_code) logits = to(logits, DType::fp32);
   if (batch.wanted == Wanted::logits || batch.wanted == Wanted::next_token) return {};

@@ -15,6 +15,7 @@ struct Batch {
   Tensor labels;
   Tensor image_pixels;
   Tensor frame_pixels;
+  Tensor received;  // from the stage before, in a pipeline
 };
 
 struct ModelOutput {
@@ -48,6 +49,7 @@ class CausalLm final : public Module {
                 Collected& collected) const;
   Masks make_masks(const Batch& batch, DType dtype) const;
   RotaryTables shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings) const;
+  Tensor to_own_part(const Tensor& embeddings) const;
   Tensor predict(const Batch& batch, const Tensor& hidden, Tensor& logits) const;
 
   const ModelSpec& spec_;

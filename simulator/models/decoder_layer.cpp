@@ -19,10 +19,10 @@ DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& spec, K
     mlp_ = make<SparseMoe>(spec);
   } else {
     mlp_ =
-        make<GatedMlp>("mlp", spec.names, spec.hidden_size, spec.intermediate_size, spec.has_mlp_bias, spec.liger.mlp);
+        make<GatedMlp>("mlp", spec.names, spec.hidden_size, spec.intermediate_size, spec.has_mlp_bias, gating_of(spec, spec.liger.mlp));
   }
   const auto norm = [&](const char* name) {
-    return name != nullptr ? make<Norm>(name, spec.hidden_size, spec.norm, spec.liger) : nullptr;
+    return name != nullptr ? make<Norm>(name, spec.hidden_size, spec) : nullptr;
   };
   first_norm_ = norm(spec.names.first_norm);
   second_norm_ = norm(spec.names.second_norm);
@@ -31,14 +31,14 @@ DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& spec, K
 }
 
 Tensor DecoderLayer::operator()(const Tensor& hidden, const LayerInputs& inputs) const {
-  if (!is_wrapped()) return forward(hidden, inputs);
+  if (!is_wrapped()) return enter(hidden, [&](const Tensor& x) { return forward(x, inputs); });
   LayerInputs kept = inputs;
   const Tensor argument = runtime().behaviour.masks_are_additive ? std::exchange(kept.mask, {}) : Tensor();
   const auto run = [this, kept](const Tensor& x, const Tensor& mask) {
     return forward(
         x, {kept.batch, mask ? mask : kept.mask, kept.rotary, runtime().in_backward ? nullptr : kept.collected});
   };
-  return wrapper(run, hidden, argument);
+  return enter(hidden, [&](const Tensor& x) { return wrapper(run, x, argument); });
 }
 
 Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) const {

@@ -6,6 +6,7 @@
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/loop.hpp"
+#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 
@@ -21,7 +22,7 @@ SparseMoe::SparseMoe(Module& parent, const ModelSpec& spec)
   if (router_is_last) add_router();
   if (spec_.shared_width == 0) return;
   shared_ = make<GatedMlp>(spec_.gates_shared ? "shared_expert" : "shared_experts", spec.names, spec.hidden_size,
-                           spec_.shared_width, false, spec.liger.mlp && !are_stacked);
+                           spec_.shared_width, false, gating_of(spec, spec.liger.mlp && !are_stacked));
   if (spec_.gates_shared) shared_gate_ = make<Linear>("shared_expert_gate", spec.hidden_size, 1);
 }
 
@@ -41,16 +42,17 @@ void SparseMoe::add_experts() {
   const Count hidden = model_.hidden_size;
   const bool has_biases = spec_.router == Router::biased;
   experts_ = make<Module>("experts");
-  if (runtime().behaviour.experts == ExpertsAre::looped_over_modules && !has_biases) {
+  if (runtime().behaviour.experts == ExpertsAre::looped_over_modules && !has_biases && !model_.fused.experts) {
     for (Count i = 0; i < spec_.count; ++i) {
       modules_.push_back(
-          experts_->make<GatedMlp>(std::to_string(i), model_.names, hidden, spec_.width, false, model_.liger.mlp));
+          experts_->make<GatedMlp>(std::to_string(i), model_.names, hidden, spec_.width, false, gating_of(model_, model_.liger.mlp)));
     }
     return;
   }
-  gate_up_ = experts_->add_parameter("gate_up_proj", {spec_.count, 2 * spec_.width, hidden}).tensor;
+  const Count local = spec_.count / model_.share.experts;
+  gate_up_ = experts_->add_parameter("gate_up_proj", {local, 2 * spec_.width, hidden}).tensor;
   if (has_biases) gate_up_bias_ = experts_->add_parameter("gate_up_proj_bias", {spec_.count, 2 * spec_.width}).tensor;
-  down_ = experts_->add_parameter("down_proj", {spec_.count, hidden, spec_.width}).tensor;
+  down_ = experts_->add_parameter("down_proj", {local, hidden, spec_.width}).tensor;
   if (has_biases) down_bias_ = experts_->add_parameter("down_proj_bias", {spec_.count, hidden}).tensor;
 }
 
@@ -77,7 +79,14 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
     logits = linear(rows, matrix, router_->own_parameters().back()->tensor);
     return softmax(pick(logits, spec_.per_token), logits.dtype());
   }
-  if (spec_.router != Router::softmax) {
+  if (model_.fused.is_megatrons) {  // it widens the tokens for the product, and again in backward
+    logits = empty("mm", rows.shape().with(-1, spec_.count), DType::fp32);
+    empty_like("to", rows, DType::fp32);
+    on_backward(logits, {rows, matrix}, {rows}, [](const Node& node, const Tensor&) {
+      const Tensor wide = empty_like("to", node.saved[0], DType::fp32);
+      return like_inputs("mm", node);
+    });
+  } else if (spec_.router != Router::softmax) {
     const Tensor wide = to(rows, DType::fp32);
     logits = linear(wide, to(matrix, DType::fp32), {});
   } else {
@@ -90,6 +99,8 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
 }
 
 Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
+  if (model_.fused.is_megatrons) return run_dispatched(rows, scores);
+  if (model_.fused.experts) return run_permuted(rows, scores);
   if (modules_.empty() && model_.liger.mlp) return liger_experts(rows, gate_up_, down_, scores);
   return runtime().behaviour.experts == ExpertsAre::grouped ? run_grouped(rows, scores) : run_in_turn(rows, scores);
 }
@@ -124,6 +135,47 @@ Tensor SparseMoe::run_grouped(const Tensor& rows, const Tensor& scores) const {
   const Tensor restored = gather_rows(outputs, indices());
   return to(reshape(sum(reshape(restored, {rows.size(0), spec_.per_token, rows.size(1)}), 1), rows.shape()),
             rows.dtype());
+}
+
+Tensor SparseMoe::run_permuted(const Tensor& rows, const Tensor& scores) const {
+  const Tensor sorted = permute_tokens(rows, scores.numel());
+  const Tensor activated = fused_swiglu(grouped_linear(sorted, gate_up_));
+  return unpermute_tokens(grouped_linear(activated, down_), rows.size(0), scores);
+}
+
+// Megatron's: the copies travel to their experts' ranks and back. The scores are applied at the activation.
+Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const {
+  const ModelShare& share = model_.share;
+  const Count group = share.experts * share.expert_tensor;
+  const Count sent = scores.numel();
+  const Count received = sent * share.expert_tensor;
+  const auto with_rows = [&](Count count) { return rows.shape().with(0, count); };
+  const bool sorts_by_expert = group > 1 && spec_.count > share.experts;
+
+  Tensor x;
+  if (model_.fused.gathers_all_tokens) {
+    x = permute_tokens(exchanged("all_gather", rows, with_rows(rows.size(0) * group), group), received);
+  } else {
+    x = exchanged("all_to_all", permute_tokens(rows, sent), with_rows(sent), share.experts);
+    x = exchanged("all_gather", std::move(x), with_rows(received), share.expert_tensor);
+    if (sorts_by_expert) x = permute_tokens(std::move(x), received);
+  }
+  const Tensor arrived = x;
+  x = grouped_parallel_linear(x, gate_up_);
+  const Tensor weights = permute_tokens(reshape(scores, {sent, 1}), received);
+  if (model_.fused.swiglu) {
+    x = fused_swiglu(std::move(x));
+    x = add_in_place(x, weights);
+  } else {
+    x = to(mul({activate(x), weights}), rows.dtype());
+  }
+  const Tensor results = grouped_parallel_linear(std::move(x), down_);
+
+  if (model_.fused.gathers_all_tokens) {
+    return exchanged("reduce_scatter", unpermute_tokens(results, rows.size(0) * group, {}), rows.shape(), group);
+  }
+  x = exchanged("reduce_scatter", sorts_by_expert ? permute_tokens(results, received) : results, with_rows(sent), share.expert_tensor);
+  return unpermute_tokens(exchanged("all_to_all", std::move(x), with_rows(sent), share.experts), rows.size(0), {});
 }
 
 Tensor SparseMoe::run_in_turn(const Tensor& rows, const Tensor& scores) const {

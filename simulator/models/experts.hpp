@@ -17,6 +17,8 @@ class SparseMoe final : public FeedForward {
   Tensor route(const Tensor& rows, Tensor& logits) const;
   Tensor run_experts(const Tensor& rows, const Tensor& scores) const;
   Tensor run_grouped(const Tensor& rows, const Tensor& scores) const;
+  Tensor run_permuted(const Tensor& rows, const Tensor& scores) const;
+  Tensor run_dispatched(const Tensor& rows, const Tensor& scores) const;
   Tensor run_in_turn(const Tensor& rows, const Tensor& scores) const;
   Tensor activate(const Tensor& gate_up) const;
 

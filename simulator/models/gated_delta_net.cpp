@@ -48,7 +48,7 @@ Tensor GatedDeltaNet::operator()(const Tensor& hidden, const LayerInputs& inputs
     }
     const Shape rows{output.numel() / spec_.value_dim, spec_.value_dim};
     output = normalize(reshape(output, rows), reshape(projected.gate, rows));
-    return (*out_proj_)(reshape(output, hidden.shape().with(-1, value_width())));
+    return (*out_proj_)(reshape(output, {batch.samples, batch.length, value_width()}));
   });
 }
 
@@ -58,10 +58,9 @@ GatedDeltaNet::Projected GatedDeltaNet::project(const Tensor& hidden) const {
 
   // Each key head's query, key, values and gates lie together.
   const Count group = value_width() / spec_.key_heads;
-  const auto flat = [&](const Tensor& x) { return reshape(x, hidden.shape().with(-1, x.size(2) * x.size(3))); };
-  const Shape by_head{hidden.size(0), hidden.size(1), spec_.key_heads, 2 * (spec_.key_dim + group)};
-  const std::vector<Tensor> parts =
-      split(reshape(in_proj(0), by_head), -1, {spec_.key_dim, spec_.key_dim, group, group});
+  const auto flat = [&](const Tensor& x) { return reshape(x, {x.size(0), x.size(1), x.size(2) * x.size(3)}); };
+  const auto by_head = [&](const Tensor& x) { return reshape(x, {x.size(0), x.size(1), spec_.key_heads, 2 * (spec_.key_dim + group)}); };
+  const std::vector<Tensor> parts = split(by_head(in_proj(0)), -1, {spec_.key_dim, spec_.key_dim, group, group});
   const std::vector<Tensor> gates = split(in_proj(1), -1, {spec_.value_heads, spec_.value_heads});
   const std::array copies = {flat(parts[2]), flat(parts[3]), flat(parts[0]), flat(parts[1])};
   return {cat({cat({copies[2], copies[3]}), copies[0]}),

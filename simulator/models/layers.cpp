@@ -5,6 +5,7 @@
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 namespace {
@@ -40,6 +41,7 @@ Linear::Linear(Module& parent, const std::string& name, Parameter& tied_weight)
 Tensor Linear::base(const Tensor& x) const {
   return call(x, [&](const Tensor& input) {
     if (quantized) return quantized_linear(input, *quantized, bias());
+    if (parallel) return parallel_linear(input, weight(), bias(), *parallel);
     Tensor matrix = weight();
     if (normalizes_weight) matrix = mul({matrix, sum(matrix, -1)});
     const Tensor output = linear(input, matrix, bias());
@@ -77,11 +79,16 @@ Norm::Norm(Module& parent, const std::string& name, Count width, NormKind kind, 
   if (kind == NormKind::layer) add_parameter("bias", {width});
 }
 
+Norm::Norm(Module& parent, const std::string& name, Count width, const ModelSpec& spec) : Norm(parent, name, width, spec.norm, spec.liger) {
+  is_fused_ = spec.fused.norms;
+}
+
 Tensor Norm::operator()(const Tensor& x) const {
   return call(x, [&](const Tensor& input) {
     if (kind_ == NormKind::layer) {
       return liger_.layer_norms ? liger_norm(input, weight(), bias(), true) : layer_norm(input, weight(), bias());
     }
+    if (is_fused_) return fused_rms_norm(input, weight());
     return liger_.norms ? liger_norm(input, weight(), {}, liger_.norm_keeps_gradient)
                         : rms_norm(input, weight(), kind_);
   });

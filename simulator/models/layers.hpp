@@ -6,6 +6,8 @@
 #include "model_specs/architecture.hpp"
 #include "simulator/models/module.hpp"
 #include "simulator/operators/quantized.hpp"
+#include "simulator/operators/parallel.hpp"
+#include "model_specs/model.hpp"
 
 namespace memplan {
 
@@ -30,6 +32,7 @@ class Linear : public Module {
 
   std::unique_ptr<Adapter> adapter;
   std::optional<QuantizedWeight> quantized;
+  std::optional<ParallelLinear> parallel;
   bool upcasts_output = false;  // LLaMA-Factory's `upcast_lmhead_output`
   bool normalizes_weight = false;
 
@@ -57,11 +60,13 @@ class Convolution : public Module {
 class Norm : public Module {
  public:
   Norm(Module& parent, const std::string& name, Count width, NormKind kind, LigerParts liger = {});
+  Norm(Module& parent, const std::string& name, Count width, const ModelSpec& spec);  // one of the decoder's
   Tensor operator()(const Tensor& x) const;
 
  private:
   NormKind kind_;
   LigerParts liger_;
+  bool is_fused_ = false;
 };
 
 // What gradient checkpointing works on.
@@ -75,6 +80,15 @@ class Block : public Module {
   Tensor (*wrapper)(const Forward& forward, const Tensor& hidden, const Tensor& mask) = nullptr;
 
  protected:
+  template <typename Run>
+  Tensor enter(const Tensor& hidden, Run run) const {
+    Hooks* hooks = runtime().module_hooks;
+    if (hooks == nullptr) return run(hidden);
+    Tensor output = run(hooks->before_block(*this, hidden));
+    hooks->after_block(*this, output);
+    return output;
+  }
+
   bool is_wrapped() const { return wrapper != nullptr && runtime().training; }
 };
 

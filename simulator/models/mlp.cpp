@@ -3,12 +3,13 @@
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 
 GatedMlp::GatedMlp(Module& parent, const std::string& name, const ModuleNames& names, Count width, Count inner_width,
-                   bool has_bias, bool uses_liger)
-    : FeedForward(parent, name), uses_liger_(uses_liger) {
+                   bool has_bias, Gating gating)
+    : FeedForward(parent, name), gating_(gating) {
   if (names.gate_up != nullptr) {
     gate_ = make<Linear>(names.gate_up, width, 2 * inner_width, has_bias);
   } else {
@@ -23,12 +24,13 @@ Tensor GatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {
   return call(x, [&](const Tensor& input) {
     const Linear& gate = *gate_;
     const Linear& down = *down_;
+    if (gating_ == Gating::fused) return down(fused_swiglu(up_ == nullptr ? gate(input) : cat({gate(input), (*up_)(input)})));
     if (up_ == nullptr) {
       const std::vector<Tensor> halves = split(gate(input), -1, {down.in_features(), down.in_features()});
-      if (uses_liger_) return down(liger_silu_mul({halves[0], halves[1]}));
+      if (gating_ == Gating::liger) return down(liger_silu_mul({halves[0], halves[1]}));
       return down(mul({halves[1], activation_->call(halves[0], silu)}));
     }
-    if (uses_liger_) return down(liger_silu_mul({gate(input), (*up_)(input)}));
+    if (gating_ == Gating::liger) return down(liger_silu_mul({gate(input), (*up_)(input)}));
     Tensor gated = activation_->call(gate(input), silu);
     return down(mul({std::move(gated), (*up_)(input)}));
   });

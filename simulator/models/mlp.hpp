@@ -5,10 +5,16 @@
 
 namespace memplan {
 
+enum class Gating { plain, liger, fused };
+
+inline Gating gating_of(const ModelSpec& spec, bool uses_liger) {
+  return spec.fused.swiglu ? Gating::fused : uses_liger ? Gating::liger : Gating::plain;
+}
+
 class GatedMlp final : public FeedForward {
  public:
   GatedMlp(Module& parent, const std::string& name, const ModuleNames& names, Count width, Count inner_width,
-           bool has_bias, bool uses_liger);
+           bool has_bias, Gating gating);
   Tensor operator()(const Tensor& x, Collected* collected) const override;
 
  private:
@@ -16,7 +22,7 @@ class GatedMlp final : public FeedForward {
   Linear* up_ = nullptr;
   Linear* down_ = nullptr;
   Module* activation_ = nullptr;
-  bool uses_liger_;
+  Gating gating_;
 };
 
 class PlainMlp final : public FeedForward {

@@ -47,6 +47,7 @@ class Module {
   // PEFT's `modules_to_save`: the module goes on with copies of its parameters, except while adapters are off.
   void copy_parameters();
 
+  const std::vector<Module*>& children() const { return children_; }
   const std::vector<Parameter*>& own_parameters() const { return own_; }
   const std::vector<Parameter*>& borrowed_parameters() const { return borrowed_; }
   Parameter& parameter(int index) const { return tree_.parameters[index]; }

@@ -3,6 +3,7 @@
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 namespace {
@@ -15,7 +16,14 @@ AttentionCall call_for(const ModelSpec& spec, Attention kind, const LayerInputs&
           .dropout_rate = runtime().training ? spec.attention_dropout : 0,
           .weights_dtype = spec.dtype,
           .caps_scores = spec.caps_scores,
-          .repeats_heads = spec.has_own_code};
+          .repeats_heads = spec.has_own_code, .engine = spec.fused.is_megatrons ? &spec : nullptr};
+}
+
+ModelSpec without_liger(const ModelSpec& spec) { return {.norm = spec.norm, .fused = spec.fused}; }
+
+// [batch, length, heads × head_dim]
+Tensor joined_heads(const Tensor& output) {
+  return contiguous(reshape(output, {output.size(0), output.size(1), output.size(2) * output.size(3)}));
 }
 
 }  // namespace
@@ -39,8 +47,8 @@ SelfAttention::SelfAttention(Module& parent, const ModelSpec& spec, Attention ki
   if (o_proj_ == nullptr) add_output();
   rotary_emb_ = make<Module>("rotary_emb");
   if (!spec.has_qk_norm) return;
-  q_norm_ = make<Norm>("q_norm", spec.head_dim, spec.norm, spec.liger);
-  k_norm_ = make<Norm>("k_norm", spec.head_dim, spec.norm, spec.liger);
+  q_norm_ = make<Norm>("q_norm", spec.head_dim, spec);
+  k_norm_ = make<Norm>("k_norm", spec.head_dim, spec);
 }
 
 Tensor SelfAttention::operator()(const Tensor& hidden, const LayerInputs& inputs, Tensor& weights) const {
@@ -51,6 +59,8 @@ Tensor SelfAttention::operator()(const Tensor& hidden, const LayerInputs& inputs
     const RotaryTables rotary = inputs.rotary.cos ? inputs.rotary : own_rotary_tables(inputs.batch, heads.value);
     if (spec_.liger.rotary) {
       heads = {liger_rotate(heads.query), liger_rotate(heads.key), heads.value};
+    } else if (spec_.fused.rotary) {
+      heads = {fused_rotate(heads.query), fused_rotate(heads.key), heads.value};
     } else {
       rotate(heads.query, heads.key, rotary, spec_.rotary);
     }
@@ -64,7 +74,7 @@ Tensor SelfAttention::operator()(const Tensor& hidden, const LayerInputs& inputs
     Tensor own_weights;
     Tensor output = attend(variables, settings, is_inline ? own_weights : weights);
     if (!is_inline) variables = {};
-    output = contiguous(reshape(output, hidden.shape().with(-1, o_proj_->in_features())));
+    output = joined_heads(output);
     if (spec_.gates_attention) output = mul({output, sigmoid(kept)});
     return (*o_proj_)(output);
   });
@@ -84,9 +94,9 @@ Heads SelfAttention::project(const Tensor& hidden, Tensor& kept) const {
   }
   Tensor query = (*q_proj_)(hidden);
   if (spec_.gates_attention) {
-    const Shape pairs{hidden.size(0), hidden.size(1), spec_.heads, 2 * spec_.head_dim};
+    const Shape pairs{query.size(0), query.size(1), spec_.heads, 2 * spec_.head_dim};
     const std::vector<Tensor> halves = split(reshape(query, pairs), -1, {spec_.head_dim, spec_.head_dim});
-    kept = reshape(halves[1], hidden.shape().with(-1, width));
+    kept = reshape(halves[1], query.shape().with(-1, width));
     query = halves[0];
   }
   return {as_heads(std::move(query), q_norm_), as_heads((*k_proj_)(hidden), k_norm_),
@@ -119,10 +129,10 @@ LatentAttention::LatentAttention(Module& parent, const ModelSpec& spec, Attentio
     query_.up = make<Linear>("q_proj", spec.hidden_size, width);
   } else {
     query_ = {make<Linear>("q_a_proj", spec.hidden_size, query_rank, spec.has_qkv_bias),
-              make<Norm>("q_a_layernorm", query_rank, spec.norm), make<Linear>("q_b_proj", query_rank, width)};
+              make<Norm>("q_a_layernorm", query_rank, without_liger(spec)), make<Linear>("q_b_proj", query_rank, width)};
   }
   key_value_ = {make<Linear>("kv_a_proj_with_mqa", spec.hidden_size, kv_rank + spec.rotary.dim, spec.has_qkv_bias),
-                make<Norm>("kv_a_layernorm", kv_rank, spec.norm),
+                make<Norm>("kv_a_layernorm", kv_rank, without_liger(spec)),
                 make<Linear>("kv_b_proj", kv_rank, spec.heads * (spec.head_dim - spec.rotary.dim + value_dim))};
   o_proj_ = make<Linear>("o_proj", spec.heads * value_dim, spec.hidden_size, spec.has_output_bias);
 }
@@ -141,17 +151,17 @@ Tensor LatentAttention::operator()(const Tensor& hidden, const LayerInputs& inpu
     const std::vector<Tensor> latent = split((*key_value_.down)(hidden), -1, {spec_.latent->kv_rank, turned});
     const Tensor expanded = (*key_value_.up)((*key_value_.norm)(latent[0]));
     const std::vector<Tensor> key_value = split(as_heads(expanded, spec_.heads), -1, {unturned, value_dim});
-    Tensor shared_key = as_heads(latent[1], 1);
+    Tensor shared_key = as_heads(exchanged("all_gather", latent[1], expanded.shape().with(-1, turned), spec_.share.sequence), 1);
     rotate(query[1], shared_key,
            inputs.rotary.cos ? inputs.rotary : rotary_tables(inputs.batch, spec_.rotary, hidden.dtype()), spec_.rotary);
     Heads heads{cat({query[0], query[1]}), cat({key_value[0], expand(shared_key, query[1].shape())}), key_value[1]};
     update_cache(heads, inputs, runtime().behaviour.cache_copies_states);
-    if (kind_ == Attention::flash) heads.value = pad(heads.value, -1, std::max(value_dim, spec_.head_dim));
+    if (kind_ == Attention::flash && !spec_.fused.is_megatrons) heads.value = pad(heads.value, -1, std::max(value_dim, spec_.head_dim));
 
     Heads variables = heads;
     Tensor output = attend(variables, call_for(spec_, kind_, inputs), weights);
     variables = {};
-    output = contiguous(reshape(slice(output, -1, value_dim), hidden.shape().with(-1, o_proj_->in_features())));
+    output = joined_heads(slice(output, -1, value_dim));
     return (*o_proj_)(output);
   });
 }

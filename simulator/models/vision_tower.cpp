@@ -39,7 +39,7 @@ VisionBlock::VisionBlock(Module& parent, const std::string& name, const ModelSpe
     projections_ = {projection("qkv", 3), projection("proj", 1)};
   }
   if (spec_.kind == Kind::qwen2_5) {
-    mlp_ = make<GatedMlp>("mlp", ModuleNames(), width, spec_.inner_width, true, false);
+    mlp_ = make<GatedMlp>("mlp", ModuleNames(), width, spec_.inner_width, true, Gating::plain);
   } else {
     mlp_ = make<PlainMlp>("mlp", spec_.kind == Kind::qwen3 ? "linear_fc" : "fc", Shape{width, spec_.inner_width, width},
                           spec_.kind == Kind::qwen2 ? Activation::quick_gelu : Activation::one_kernel);
@@ -47,8 +47,10 @@ VisionBlock::VisionBlock(Module& parent, const std::string& name, const ModelSpe
 }
 
 Tensor VisionBlock::operator()(const Tensor& hidden, const VisionInputs& inputs) const {
-  if (!is_wrapped()) return forward(hidden, inputs);
-  return wrapper([this, inputs](const Tensor& x, const Tensor&) { return forward(x, inputs); }, hidden, {});
+  return enter(hidden, [&](const Tensor& input) {
+    if (!is_wrapped()) return forward(input, inputs);
+    return wrapper([this, inputs](const Tensor& x, const Tensor&) { return forward(x, inputs); }, input, {});
+  });
 }
 
 Tensor VisionBlock::forward(const Tensor& hidden, const VisionInputs& inputs) const {

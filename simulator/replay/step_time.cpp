@@ -15,11 +15,16 @@ constexpr double kPageableShare = 0.4;       // of the rate of pinned copies
 constexpr double kNvmeBytesPerSecond = 3e9;  // of a node
 constexpr double kHopSeconds = 5e-6;         // from one rank of a ring to the next
 
-double link_rate(const Cluster& cluster, const SpeedConstants& constants) {
+double node_link_rate(const Cluster& cluster, const SpeedConstants& constants) {
   const DeviceRates& rates = cluster.device.rates;
   const Count peers = cluster.ranks_per_node() - 1;
   double rate = rates.link * constants.link_share * (cluster.device.has_fast_link ? 1 : kPcieShare);
   if (peers > 0 && peers < rates.mesh_peers) rate *= static_cast<double>(peers) / static_cast<double>(rates.mesh_peers);
+  return rate;
+}
+
+double link_rate(const Cluster& cluster, const SpeedConstants& constants) {
+  const double rate = node_link_rate(cluster, constants);
   return cluster.nodes > 1 ? std::min(rate, constants.network_bytes_per_second) : rate;
 }
 
@@ -36,7 +41,7 @@ double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstan
       work.memory_bytes / (rates.memory * constants.memory_share);
   const double copies =
       (work.pinned_bytes + work.pageable_bytes / kPageableShare) / (rates.host_link * constants.link_share);
-  const double exposed = on_links(work.link_bytes) + work.collectives * hops * kHopSeconds;
+  const double exposed = on_links(work.link_bytes) + work.node_link_bytes / node_link_rate(cluster, constants) + work.collectives * hops * kHopSeconds;
   const double shared_by_the_node =
       work.host_updates / constants.host_updates_per_second + work.nvme_bytes / kNvmeBytesPerSecond;
   return std::max({host, compute + copies + exposed, exposed + on_links(work.hidden_link_bytes)}) +
@@ -48,7 +53,7 @@ double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstan
 double step_seconds(const StepWork& step, const Cluster& cluster, const SpeedConstants& constants) {
   double seconds = 0;
   for (const Pass& pass : step) {
-    seconds += static_cast<double>(pass.times) * pass_seconds(pass.work, cluster, constants);
+    seconds += pass.times * pass_seconds(pass.work, cluster, constants);
   }
   return seconds;
 }

@@ -44,6 +44,8 @@ Tensor flat_buffer(const char* op, const Parameters& bucket) {
   return buffer(op, Role::communication, numel_of(bucket), bucket.front()->tensor.dtype());
 }
 
+}  // namespace
+
 void broadcast(Parameters parameters, std::deque<Parameter> buffers) {
   buffers.push_front({"inv_freq", kNoModule, without_data({1}, DType::fp32)});  // tiny, but its bucket is then copied
   for (Parameter& buffer : buffers) parameters.push_back(&buffer);
@@ -57,7 +59,7 @@ void broadcast(Parameters parameters, std::deque<Parameter> buffers) {
   }
 }
 
-}  // namespace
+
 
 Ddp::Ddp(const TunedModel& model, const Job& job) : model_(model), job_(job) {
   broadcast(model.all(), model.module().buffers);

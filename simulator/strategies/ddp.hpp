@@ -6,6 +6,9 @@
 
 namespace memplan {
 
+// From rank 0, in flat buckets.
+void broadcast(Parameters parameters, std::deque<Parameter> buffers);
+
 // DistributedDataParallel: a second copy of the gradients, in buckets.
 class Ddp {
  public:

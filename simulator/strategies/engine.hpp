@@ -14,7 +14,7 @@ class Predictor {
   virtual ModelOutput forward(const Batch& batch) = 0;
 };
 
-// What the Trainer drives: plain PyTorch or DeepSpeed. Making one loads the model and sets up its optimizer.
+// What the Trainer drives: plain PyTorch, FSDP or DeepSpeed. Making one loads the model and sets up its optimizer.
 class Engine : public Predictor, public Hooks {
  public:
   virtual void backward(const Tensor& loss, bool ends_step) = 0;

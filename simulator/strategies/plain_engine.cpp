@@ -21,16 +21,6 @@ ModelOutput widened(ModelOutput output) {
   return output;
 }
 
-ModelOutput run_under_autocast(const TunedModel& model, std::optional<DType> dtype, const Batch& batch) {
-  ModelOutput output;
-  {
-    const Autocast autocast(dtype);
-    output = model(batch);
-  }
-  const Scoped scope(runtime().scope, {model.module().loss_scope->id(), Role::logits});
-  return dtype ? widened(output) : output;
-}
-
 // DeepSpeed casts the model instead of using autocast.
 class PlainPredictor final : public Predictor {
  public:
@@ -96,6 +86,16 @@ class PlainEngine final : public Engine {
 };
 
 }  // namespace
+
+ModelOutput run_under_autocast(const TunedModel& model, std::optional<DType> dtype, const Batch& batch) {
+  ModelOutput output;
+  {
+    const Autocast autocast(dtype);
+    output = model(batch);
+  }
+  const Scoped scope(runtime().scope, {model.module().loss_scope->id(), Role::logits});
+  return dtype ? widened(output) : output;
+}
 
 std::unique_ptr<Engine> make_plain_engine(const TunedModel& model, const Job& job, Count ranks) {
   return std::make_unique<PlainEngine>(model, job, ranks);

@@ -7,6 +7,7 @@
 #include "simulator/operators/views.hpp"
 #include "simulator/strategies/checkpointing.hpp"
 #include "simulator/strategies/tuning.hpp"
+#include "simulator/strategies/model_share.hpp"
 
 namespace memplan {
 
@@ -15,6 +16,10 @@ namespace {
 void give_data(const Parameter& parameter, DType dtype) {
   if (parameter.tensor.has_data() && parameter.tensor.dtype() == dtype) return;
   parameter.tensor.set_data(buffer_for(parameter, "weight", Role::weights, parameter.numel(), dtype));
+}
+
+bool is_upcast_norm(const Parameter& parameter, const Job& job) {
+  return job.upcasts_norms && parameter.tensor.shape().rank() == 1 && mentions_any(parameter.name, {"norm", "ln"});
 }
 
 Kernels kernels_for(const Job& job, const ModelSpec& spec) {
@@ -43,8 +48,18 @@ Tensor buffer_for(const Parameter& parameter, const char* op, Role role, Count n
   return buffer(op, role, numel, dtype, place);
 }
 
+TunedModel::TunedModel(const Scenario& scenario)
+    : TunedModel(scenario, with_cut_projections(scenario.model, scenario.job.deepspeed ? scenario.job.deepspeed->tensor_ranks : 1), scenario.job) {
+  if (spec_.share.tensor == 1) return;
+  cut_linear_layers(model_, false);
+  for (const Parameter* parameter : all_) {
+    const Count copies = parameter->name.find("_proj.") != std::string::npos ? spec_.share.tensor : 1;
+    uncut_bytes_ += copies * parameter->numel() * size_of(parameter->is_trainable() && !job_.is_pure_bf16 ? DType::fp32 : spec_.dtype);
+  }
+}
+
 TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Job& job) try
-    : job_(job), model_(spec, kernels_for(job, spec)), base_(model_.parameters()), total_parameters_(numel_of(base_)) {
+    : job_(job), spec_(spec), model_(spec_, kernels_for(job, spec)), base_(model_.parameters()), total_parameters_(numel_of(base_)) {
   if (spec.quantization.packs()) quantize();
   apply_tuning(model_, job);
   const bool peft_asks_for_gradients = job.checkpoints && job.tuning == Tuning::lora && !spec.quantization.packs();
@@ -61,7 +76,7 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
   if (spec.liger.loss) model_.borrow_parameter(*model_.lm_head->own_parameters().front());
   all_ = model_.parameters();
   std::ranges::copy_if(all_, std::back_inserter(trainable_), &Parameter::is_trainable);
-  if (trainable_.empty() && job.tuning != Tuning::none) {
+  if (trainable_.empty() && job.tuning != Tuning::none && spec.share.has_embedding && spec.share.has_head) {
     throw InputError(std::string(job.frozen.language_model ? "freeze_language_model" : "freeze_trainable_layers") +
                      ": leaves nothing to train; name a layer or more");
   }
@@ -122,6 +137,7 @@ void TunedModel::load() const {
   if (state.device.platform == Platform::cuda && state.behaviour.loader_warms_up_allocator) {
     state.record(Event::Kind::warm_up, bytes_of(base_));
   }
+  buffer("weight", Role::weights, uncut_bytes_, DType::int8);
   auto next_quantized = quantized_.begin();
   for (const Parameter* parameter : base_) {
     if (next_quantized == quantized_.end() || (*next_quantized)->id() != parameter->owner) {
@@ -136,7 +152,7 @@ void TunedModel::load() const {
   }
   load_buffers();
   for (const Parameter* parameter : base_) {
-    if (job_.upcasts_norms && parameter->tensor.shape().rank() == 1 && mentions_any(parameter->name, {"norm", "ln"})) {
+    if (is_upcast_norm(*parameter, job_)) {
       give_data(*parameter, DType::fp32);
     }
   }
@@ -144,6 +160,20 @@ void TunedModel::load() const {
   load_adapters();
   if (job_.is_pure_bf16) return;
   for (const Parameter* parameter : trainable_) give_data(*parameter, DType::fp32);
+}
+
+void TunedModel::load_on_host() const {
+  for (const Linear* layer : quantized_) {
+    const QuantizedWeight& weight = layer->quantized.value();
+    const Tensor whole = buffer("weight", Role::weights, weight.shape.numel(), weight.dtype);
+    const Tensor packed = buffer("weight", Role::weights, weight.packed.bytes(), DType::int8);
+    scales_.push_back(buffer("scales", Role::weights, weight.bytes_of_scales(), DType::int8));
+  }
+  load_buffers();
+  for (const Parameter* parameter : all_) {
+    const bool is_adapter = parameter->index() >= std::ssize(base_);
+    if (is_adapter || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && !job_.is_pure_bf16)) parameter->tensor.impl()->dtype = DType::fp32;
+  }
 }
 
 // PEFT holds the file's tensors beside the adapter's, in float32, and then spells out and scales one layer's update at

@@ -18,13 +18,14 @@ Bytes bytes_of(const Parameters& parameters);
 // data.
 class TunedModel {
  public:
-  explicit TunedModel(const Scenario& scenario) : TunedModel(scenario, scenario.model, scenario.job) {}
+  explicit TunedModel(const Scenario& scenario);  // as one rank has it, but for Megatron
   TunedModel(const Scenario& scenario, const ModelSpec& spec, const Job& job);
 
   ModelOutput operator()(const Batch& batch) const;
 
   // As LLaMA-Factory loads it for all but ZeRO-3: the weights, then the adapters, then fp32 for whatever trains.
   void load() const;
+  void load_on_host() const;  // the same dtypes, and on the device only the scales of quantized weights
   void load_buffers() const;
   void load_adapters() const;    // and whatever else the checkpoint lacks
   void cast(DType dtype) const;  // `module.to(dtype)`
@@ -44,11 +45,13 @@ class TunedModel {
   ModelOutput run_language_model(const Batch& batch, Collected& collected) const;
 
   const Job& job_;
+  ModelSpec spec_;
   CausalLm model_;
   std::optional<Module> peft_model_;
   ValueHead* value_head_ = nullptr;
   Parameters base_;
   Count total_parameters_;
+  Bytes uncut_bytes_ = 0;  // as it is loaded, before AutoTP cuts it
   Parameters all_;
   Parameters trainable_;
   std::vector<const Linear*> quantized_;

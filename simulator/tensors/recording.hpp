@@ -86,9 +86,9 @@ struct Recording {
   std::vector<Event> events;
   std::vector<Role> roles;        // by StorageId
   Bytes host_bytes_of_saver = 0;  // what rank 0 alone adds on the host while it saves
+  Bytes host_bytes_of_loader = 0;  // and what one rank of each node adds while it loads
   StepWork step;
-  Count total_parameters = 0;
-  Count trainable_parameters = 0;
+  Count trainable_parameters = 0;  // of this rank's part of the model
 
   // Only failures and pictures need names.
   bool keeps_origins = false;

@@ -23,6 +23,9 @@ class Hooks {
   virtual Tensor before_forward(const Module& /*module*/, const Tensor& input) { return input; }
   virtual void before_borrowing(const Module& /*module*/) {}
   virtual void after_forward(const Module& /*module*/, Tensor& /*output*/) {}
+  // Around a block and its checkpoint.
+  virtual Tensor before_block(const Module& /*block*/, const Tensor& input) { return input; }
+  virtual void after_block(const Module& /*block*/, Tensor& /*output*/) {}
   virtual void after_gradient(int /*parameter*/) {}
 };
 
@@ -65,6 +68,8 @@ struct Runtime {
   bool grad_enabled = true;
   bool in_backward = false;  // autograd has its own thread, and so its own cuBLAS workspace
   bool zero3_linear = false;
+  bool accumulates_in_products = false;  // Transformer Engine adds a weight's gradient straight into Megatron's buffer
+  Count ranks_per_node = 1;
   std::uint64_t next_sequence = 0;
   ModuleId next_module = 0;
 

@@ -22,6 +22,13 @@ inline void exchange(Bytes bytes, Overlap overlap = Overlap::none) {
 
 inline void all_reduce(Bytes bytes, Overlap overlap = Overlap::none) { exchange(2 * bytes, overlap); }
 
+// The same within a group of ranks, which is taken to lie in one node if it fits there.
+inline void exchange_among(Count ranks, Bytes bytes) {
+  if (ranks == 1) return;
+  runtime().spend(&Work::launches, 1);
+  runtime().spend(ranks <= runtime().ranks_per_node ? &Work::node_link_bytes : &Work::link_bytes, bytes / ranks * (ranks - 1));
+}
+
 // Between the device and `place`, either way.
 inline void transfer(Bytes bytes, Place place) {
   if (place == Place::device) return;

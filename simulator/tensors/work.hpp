@@ -17,6 +17,7 @@ struct Work {
   double collectives = 0;
   double link_bytes = 0;         // the whole of what is gathered or scattered; an all-reduce does both
   double hidden_link_bytes = 0;  // the same, while the device computes
+  double node_link_bytes = 0;    // that a rank sends to others of its node, for model parallelism
   double pinned_bytes = 0;       // to and from the host
   double pageable_bytes = 0;
   double nvme_bytes = 0;
@@ -25,7 +26,7 @@ struct Work {
 
 struct Pass {
   Work work;
-  Count times = 1;
+  double times = 1;
 };
 
 // One optimizer step, once the run has settled.

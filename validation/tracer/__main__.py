@@ -23,14 +23,17 @@ def main() -> None:
     parser.add_argument(
         "--image", type=int, default=0, metavar="PIXELS", help="side of one square image in each sample"
     )
+    parser.add_argument("--accelerate", type=Path, help="the config of `accelerate launch`")
     parser.add_argument("--trace", type=Path, required=True, help="gets every allocation and free, as TSV")
     parser.add_argument("--out", type=Path, required=True, help="gets the peaks, as JSON")
     options = parser.parse_args()
 
     args = yaml.safe_load(options.config.read_text())
     kernels.skip_kernels(args.get("flash_attn") == "fa2")
-    from validation.tracer import chat, training  # after the kernels, which the libraries look for as they are imported
+    from validation.tracer import chat, launch, training  # after the kernels, which the libraries look for as they are imported
 
+    if options.accelerate:
+        launch.apply_accelerate_config(options.accelerate, options.devices)
     lengths = options.lengths or [args.get("cutoff_len", 2048)]
     trainable = 0
     if "infer_backend" in args:

@@ -58,7 +58,7 @@ class Inert:
     def __init__(self, *args: object, **kwargs: object) -> None: ...
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return returning(True)
+        return returning(self if name == "record_event" else True)
 
 
 class InertContext(contextlib.nullcontext[None]):
@@ -157,9 +157,25 @@ def route_experts_evenly() -> None:
     library.impl("histc", histc, "CUDA")
 
 
+def resize_storages_in_place() -> None:
+    on_host = torch.UntypedStorage.resize_
+
+    def resize(self: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+        if not self.is_cuda:
+            return on_host(self, size)
+        native.hollow_resize(ctypes.c_void_p(self._cdata), ctypes.c_size_t(size))
+        return self
+
+    def clone(self: torch.UntypedStorage) -> torch.UntypedStorage:
+        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(self).clone().untyped_storage()
+
+    torch.UntypedStorage.resize_, torch.UntypedStorage.clone = resize, clone
+
+
 os.environ["DS_ACCELERATOR"] = "cuda"
 pretend_to_be_an_a100()
 for key in ("AutogradCUDA", "CUDA"):  # inference mode passes over the first
     library.impl("scaled_dot_product_attention", attention_as_on_an_a100, key)
 size_masked_selections()
 route_experts_evenly()
+resize_storages_in_place()

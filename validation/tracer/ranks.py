@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import _init_utils
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+RANKS_PER_NODE = 8
 
 
 def reduce_in_place(state: object, bucket: Any) -> Any:
@@ -33,5 +36,7 @@ def join_job_of(devices: int) -> None:
         del reduce_in_place.__annotations__  # DDP checks any annotations against its own
         self.register_comm_hook(None, reduce_in_place)
 
+    by_node = _init_utils._init_intra_and_inter_node_groups  # it counts the devices that it can see
+    _init_utils._init_intra_and_inter_node_groups = lambda group, seen: by_node(group, min(devices, RANKS_PER_NODE))
     dist.all_gather_into_tensor = gather_flat
     torch.nn.parallel.DistributedDataParallel.__init__ = construct_with_hook

@@ -28,6 +28,10 @@ class StopAfterSteps(transformers.TrainerCallback):
     def __init__(self, mark: Mark, needs_flash: bool) -> None:
         self.mark = mark
         self.needs_flash = needs_flash
+        self.trainable = 0
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: object) -> None:
+        self.trainable = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad)
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: object) -> None:
         if self.needs_flash and model.config._attn_implementation != "flash_attention_2":
@@ -35,7 +39,7 @@ class StopAfterSteps(transformers.TrainerCallback):
         self.mark("step_end")
         if state.global_step == STEPS:
             self.mark("finished")
-            raise Finished(sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad))
+            raise Finished(self.trainable)
 
 
 def mark_phases(mark: Mark, uses_deepspeed: bool) -> None:

@@ -1,0 +1,99 @@
+#include "simulator/strategies/fsdp/units.hpp"
+
+#include "simulator/strategies/saving.hpp"
+#include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/spending.hpp"
+
+namespace memplan {
+namespace {
+
+struct Actions final : Node {
+  Gradients apply(const Tensor& grad) override {
+    for (const std::function<void()>& action : actions) action();
+    return {grad};
+  }
+
+  std::vector<std::function<void()>> actions;
+};
+
+// Returns the parameters that are left for a unit further out.
+Parameters wrap(const Module& module, const Fsdp& config, bool wraps_adapters, std::vector<Unit>& units) {
+  Parameters own = module.own_parameters();
+  std::erase_if(own, [&](const Parameter* parameter) { return parameter->owner != module.id(); });
+  const bool is_adapter = wraps_adapters && !own.empty() && own.front()->is_trainable();
+  for (const Module* child : module.children()) std::ranges::copy(wrap(*child, config, wraps_adapters, units), std::back_inserter(own));
+  const bool by_size = config.wrapping == Fsdp::Wrapping::by_size && !wraps_adapters;
+  const bool wraps_layers = config.wrapping == Fsdp::Wrapping::by_layer || wraps_adapters;
+  const bool is_unit = by_size ? numel_of(own) >= config.fewest_wrapped : is_adapter || (wraps_layers && dynamic_cast<const Block*>(&module) != nullptr);
+  if (!is_unit || module.name().empty()) return own;
+  units.push_back({&module, own});
+  return {};
+}
+
+}  // namespace
+
+std::vector<Unit> find_units(const TunedModel& model, const Fsdp& config, bool wraps_adapters) {
+  std::vector<Unit> units;
+  const Parameters rest = wrap(model.module(), config, wraps_adapters, units);
+  units.push_back({nullptr, rest});
+  return units;
+}
+
+Tensor on_gradient(const Tensor& tensor, std::function<void()> action) {
+  if (!needs_grad({tensor})) return tensor;
+  Tensor same = tensor.detach();
+  auto* node = new Actions;
+  node->actions.push_back(std::move(action));
+  attach(node, same, {tensor}, {});
+  return same;
+}
+
+Tensor add_hook(const Tensor& tensor, std::function<void()> action) {
+  auto* node = needs_grad({tensor}) ? dynamic_cast<Actions*>(tensor.impl()->grad_fn.get()) : nullptr;
+  if (node == nullptr) return on_gradient(tensor, std::move(action));
+  node->actions.push_back(std::move(action));
+  return tensor;
+}
+
+FsdpEngine::FsdpEngine(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks, bool wraps_adapters)
+    : model_(model), job_(job), config_(config), ranks_(ranks), units_(find_units(model, config, wraps_adapters)), optimizer_(model, job),
+      unit_by_module_(runtime().next_module, kNoUnit) {
+  for (std::size_t unit = 0; unit < root(); ++unit) unit_by_module_[units_[unit].module->id()] = unit;
+  if (!config.loads_on_host || (model.module().spec().quantization.packs() && !runtime().behaviour.fsdp_unloads_quantized)) {
+    model.load();
+    return;
+  }
+  // Only a node's first rank reads the weights. The others' pages stay untouched until they are cast.
+  model.load_on_host();
+  const Bytes widened = job.is_pure_bf16 ? 0 : bytes_of(model.trainable());
+  host_copy_ = buffer("weight", Role::weights, widened, DType::int8, Place::host);
+  runtime().recording.host_bytes_of_loader += bytes_of(model.all()) - widened;
+}
+
+std::size_t FsdpEngine::unit_of(const Module& module) const { return unit_by_module_[module.id()]; }
+
+void FsdpEngine::spend_on_collective(Bytes whole, bool is_prefetched, bool reduces) const {
+  const Overlap overlap = is_prefetched ? Overlap::with_compute : Overlap::none;
+  if (config_.group > 1) exchange(whole, overlap);
+  if (reduces && config_.group < ranks_) all_reduce(whole / config_.group, overlap);
+}
+
+void FsdpEngine::step() { optimizer_.step(trained_); }
+
+// A whole state dict comes to rank 0's host a unit at a time, and then the optimizer's state does.
+void FsdpEngine::save() {
+  const Bytes element = trained_.empty() ? 0 : size_of(trained_.front().dtype());
+  const Bytes state = job_.saves_optimizer ? 2 * element * numel_of(model_.trainable()) : 0;
+  if (!config_.saves_whole) return pass_through_host("save", std::max(state, bytes_of(model_.saved())) / config_.group);
+  const Count copies = config_.version == 1 ? 2 : 1;  // FSDP 1 clones each parameter out of the gathered unit
+  buffer("gathered for saving", Role::gathered_weights, config_.group > 1 ? copies * largest_gather_ * element : 0, DType::int8);
+  runtime().recording.host_bytes_of_saver = std::max(state, bytes_of(model_.all()));
+}
+
+void FsdpEngine::resume() {
+  const Bytes state = 2 * size_of(DType::fp32) * numel_of(model_.trainable());
+  pass_through_host("resume", config_.saves_whole ? state : state / config_.group);
+  optimizer_.step(trained_);
+}
+
+}  // namespace memplan

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+
+#include "simulator/strategies/engine.hpp"
+#include "simulator/strategies/optimizer.hpp"
+
+namespace memplan {
+
+// A module whose parameters are gathered together, but for those of the units within it.
+struct Unit {
+  const Module* module = nullptr;
+  Parameters parameters;
+};
+
+// Inner units come first, and the root last. With `wraps_adapters`, each layer that trains is a unit of its own.
+std::vector<Unit> find_units(const TunedModel& model, const Fsdp& config, bool wraps_adapters);
+
+// The tensor again. `action` runs when its gradient arrives.
+Tensor on_gradient(const Tensor& tensor, std::function<void()> action);
+
+// The same as one of the tensor's hooks, which run in the order in which they were added.
+Tensor add_hook(const Tensor& tensor, std::function<void()> action);
+
+// What both versions of FSDP share. A model's parameters hold no data: the engine has the shards and what is gathered.
+class FsdpEngine : public Engine {
+ public:
+  void step() override;
+  void save() override;
+  void resume() override;
+
+ protected:
+  FsdpEngine(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks, bool wraps_adapters);
+
+  static constexpr std::size_t kNoUnit = -1;
+  std::size_t unit_of(const Module& module) const;
+  std::size_t root() const { return units_.size() - 1; }
+  Place shard_place() const { return config_.offloads ? Place::pinned : Place::device; }
+  void spend_on_collective(Bytes whole, bool is_prefetched, bool reduces = false) const;
+
+  const TunedModel& model_;
+  const Job& job_;
+  const Fsdp& config_;
+  Count ranks_;
+  std::vector<Unit> units_;
+  std::vector<Tensor> trained_;  // the shards that the optimizer steps
+  Tensor host_copy_;             // of the model, until it is sharded
+  Count largest_gather_ = 0;     // elements that a save brings together at once
+
+ private:
+  Optimizer optimizer_;
+  std::vector<std::size_t> unit_by_module_;
+};
+
+}  // namespace memplan

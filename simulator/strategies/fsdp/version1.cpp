@@ -1,0 +1,269 @@
+// FSDP 1 keeps each unit as one flat parameter, of which a rank holds an equal slice. The unit is gathered for its
+// forward and again for its backward pass, and its gradient is reduced once autograd has joined the parameters'. Until
+// a step's last micro-batch the Trainer holds the reduction off, so whole gradients pile up.
+
+#include "simulator/strategies/ddp.hpp"
+#include "simulator/strategies/fsdp/units.hpp"
+#include "simulator/strategies/fsdp/versions.hpp"
+#include "simulator/strategies/plain_engine.hpp"
+#include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/spending.hpp"
+
+namespace memplan {
+namespace {
+
+struct FlatParameter {
+  Count numel = 0;  // with its padding
+  DType compute_dtype = DType::fp32;
+  bool trains = false;
+  Tensor shard;
+  Tensor offloaded_gradient;
+  Tensor gathered;
+  Tensor gradient;  // whole
+  Tensor sharded_gradient;
+  std::vector<Tensor> arrived;  // the parameters' gradients, until they are joined
+  bool is_in_backward = false;
+  bool awaits_backward = false;
+  bool is_prefetched = false;
+  std::size_t finished_as = 0;  // among the forward pass's units
+};
+
+class Fsdp1 final : public FsdpEngine {
+ public:
+  Fsdp1(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks)
+      : FsdpEngine(model, job, config, ranks, model.has_adapters()), flats_(units_.size()) {
+    const Quantization& weights = model.module().spec().quantization;
+    mixed_dtype_ = weights.packs() && model.has_adapters() ? weights.compute_dtype : job.half_precision;
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) flatten(units_[unit], flats_[unit]);
+    host_copy_ = {};
+    for (FlatParameter& flat : flats_) {
+      if (flat.trains && job.half_precision && flat.shard.dtype() != DType::fp32) {
+        flat.shard = buffer("to", Role::weights, flat.shard.numel(), DType::fp32, shard_place());
+      }
+      if (config.offloads) flat.offloaded_gradient = buffer("gradient", Role::gradients, flat.shard.numel(), flat.shard.dtype(), Place::pinned);
+    }
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      const Tensor& shard = flats_[unit].shard;
+      show_dtype(unit, shard.dtype());
+      buffer("full parameter", Role::gathered_weights, config.group > 1 ? flats_[unit].numel : 0, shard.dtype());  // made, and emptied at once
+      Count trainable = 0;
+      for (const Parameter* parameter : units_[unit].parameters) trainable += parameter->is_trainable() ? parameter->numel() : 0;
+      if (trainable > 0) trained_.push_back(shard.alias(Shape{std::min(trainable, shard.numel())}));
+    }
+  }
+
+  ~Fsdp1() override {
+    for (const Parameter* parameter : model_.all()) parameter->tensor.impl()->grad_fn = {};
+  }
+
+  ModelOutput forward(const Batch& batch) override {
+    const Scoped hooks(runtime().module_hooks, this);
+    is_first_pass_ = !std::exchange(has_run_, true);
+    next_started_ = 0;
+    drop_gradients();  // `zero_grad` reaches only the original parameters
+    enter(root(), {});
+    ModelOutput output = run_under_autocast(model_, job_.half_precision, batch);
+    leave(root(), output.loss ? output.loss : output.logits);
+    return output;
+  }
+
+  void backward(const Tensor& loss, bool ends_step) override {
+    const Scoped hooks(runtime().module_hooks, this);
+    ends_step_ = ends_step;
+    memplan::backward(loss, empty_like("ones", loss));
+    for (FlatParameter& flat : flats_) {
+      if (frees_in_backward()) release(flat);
+      flat.is_in_backward = flat.awaits_backward = flat.is_prefetched = false;
+      if (config_.offloads) flat.sharded_gradient = {};
+    }
+    finished_.clear();
+  }
+
+  void step() override {
+    FsdpEngine::step();
+    if (!config_.keeps_original_parameters) drop_gradients();
+  }
+
+  Tensor before_block(const Module& block, const Tensor& input) override { return wraps_checkpoint(block) ? enter(unit_of(block), input) : input; }
+  Tensor before_forward(const Module& module, const Tensor& input) override { return wraps_checkpoint(module) ? input : enter(unit_of(module), input); }
+  void after_block(const Module& block, Tensor& output) override {
+    if (wraps_checkpoint(block)) leave(unit_of(block), output);
+  }
+  void after_forward(const Module& module, Tensor& output) override {
+    if (!wraps_checkpoint(module)) leave(unit_of(module), output);
+  }
+
+ private:
+  bool wraps_checkpoint(const Module& module) const {
+    return unit_of(module) != kNoUnit && runtime().behaviour.layers_checkpoint_themselves && dynamic_cast<const Block*>(&module) != nullptr;
+  }
+
+  void drop_gradients() {
+    for (FlatParameter& flat : flats_) flat.sharded_gradient = {};
+  }
+
+  // PEFT looks at an adapter's dtype before the adapter is gathered.
+  void show_dtype(std::size_t unit, DType dtype) const {
+    if (unit == root() || !config_.keeps_original_parameters || !units_[unit].module->children().empty()) return;
+    for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.impl()->dtype = dtype;
+  }
+
+  bool frees_in_backward() const { return ends_step_ || config_.reshards_after_forward || config_.group == 1; }
+
+  void flatten(const Unit& unit, FlatParameter& flat) {
+    const DType dtype = unit.parameters.empty() ? DType::fp32 : unit.parameters.front()->tensor.dtype();
+    flat.numel = round_up(numel_of(unit.parameters), config_.group);
+    flat.compute_dtype = mixed_dtype_.value_or(dtype);
+    flat.trains = std::ranges::any_of(unit.parameters, &Parameter::is_trainable);
+    for (const Parameter* parameter : unit.parameters) {
+      if (parameter->tensor.dtype() != dtype || (parameter->is_trainable() != flat.trains && !config_.keeps_original_parameters)) {
+        throw InputError("FSDP 1 cannot flatten " + parameter->name + " with " + unit.parameters.front()->name +
+                         ", since they differ in dtype or in whether they train; train or freeze both, or use FSDP 2");
+      }
+      if (!parameter->tensor.has_data()) parameter->tensor.set_data(buffer_for(*parameter, "weight", Role::weights, parameter->numel(), dtype));
+    }
+    if (config_.broadcasts_weights) broadcast(unit.parameters, {});
+    const Tensor whole = buffer("flat weights", Role::weights, flat.numel, dtype);
+    flat.shard = config_.group > 1 ? buffer("shard", Role::weights, flat.numel / config_.group, dtype) : whole;
+    if (config_.offloads) flat.shard = buffer("shard", Role::weights, flat.shard.numel(), dtype, Place::pinned);
+    for (const Parameter* parameter : unit.parameters) parameter->tensor.set_data(without_data({}, flat.compute_dtype));
+    largest_gather_ = std::max(largest_gather_, flat.numel);
+  }
+
+  void gather(FlatParameter& flat, bool is_ahead) const {
+    if (flat.gathered && (!config_.offloads || config_.group == 1)) return;
+    const Scoped stream(runtime().stream, Stream::gather);
+    const Count numel = flat.shard.numel();
+    const bool casts = flat.compute_dtype != flat.shard.dtype();
+    Tensor slice = buffer("cast shard", Role::gathered_weights, casts ? numel : 0, flat.compute_dtype);
+    if (config_.offloads) {
+      const Tensor copy = buffer("shard", Role::gathered_weights, numel, flat.shard.dtype());
+      transfer(copy.bytes(), Place::pinned);
+      if (!casts) slice = copy;
+    }
+    if (flat.gathered) return;
+    flat.gathered = config_.group > 1 ? buffer("all_gather", Role::gathered_weights, flat.numel, flat.compute_dtype) : slice;
+    spend_on_collective(flat.gathered.bytes(), is_ahead);
+  }
+
+  static void release(FlatParameter& flat) {
+    flat.is_prefetched = false;
+    if (!flat.gathered) return;
+    flat.gathered.record_stream();
+    flat.gathered = {};
+    runtime().record(Event::Kind::stream_event);  // the rate limiter
+  }
+
+  void prefetch(FlatParameter& flat) const {
+    if (!std::exchange(flat.is_prefetched, true)) gather(flat, true);
+  }
+
+  // The parameters become views of the flat one, whose gradient autograd joins after everything else in the unit.
+  void make_views(std::size_t unit) {
+    const Tensor leaf = without_data({1}, DType::fp32);
+    leaf.set_requires_grad();
+    const Tensor joint = without_data({1}, DType::fp32);
+    on_backward(joint, {leaf}, {}, [this, unit](const Node&, const Tensor&) {
+      reduce(unit);
+      return Gradients{};
+    });
+    joint.impl()->grad_fn->inputs[0] = {};  // the leaf only put it on the tape
+    for (const Parameter* parameter : units_[unit].parameters) {
+      if (!parameter->is_trainable()) continue;
+      const Tensor view = parameter->tensor.detach();
+      on_backward(view, {joint}, {}, [this, unit](const Node&, const Tensor& grad) {
+        grad.set_role(Role::gradients);
+        flats_[unit].arrived.push_back(grad);
+        return Gradients{without_data({1}, DType::fp32)};
+      });
+      parameter->tensor.impl()->grad_fn = view.impl()->grad_fn;
+    }
+  }
+
+  Tensor enter(std::size_t unit, const Tensor& input) {
+    if (unit == kNoUnit || flats_[unit].is_in_backward) return input;
+    FlatParameter& flat = flats_[unit];
+    runtime().spend(&Work::module_hooks, 1);
+    show_dtype(unit, flat.compute_dtype);
+    if (!flat.is_prefetched) gather(flat, !runtime().in_backward);  // the host runs ahead of the device
+    if (is_first_pass_ && !runtime().in_backward) started_.push_back(unit);
+    if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size()) prefetch(flats_[started_[next_started_]]);
+    if (!runtime().grad_enabled) return input;
+    if (!flat.trains) return add_hook(input, [this, unit] { finish_backward(unit); });
+    make_views(unit);
+    return input;
+  }
+
+  void leave(std::size_t unit, Tensor& output) {
+    if (unit == kNoUnit || flats_[unit].is_in_backward) return;
+    FlatParameter& flat = flats_[unit];
+    if (flat.finished_as == 0 || flat.finished_as >= finished_.size() || finished_[flat.finished_as] != unit) flat.finished_as = finished_.size();
+    finished_.push_back(unit);
+    if (config_.group == 1 || (unit != root() && config_.reshards_after_forward)) release(flat);
+    flat.is_prefetched = false;
+    show_dtype(unit, flat.shard.dtype());
+    if (!runtime().grad_enabled) return;
+    flat.awaits_backward = output.requires_grad();
+    output = add_hook(output, [this, unit] { start_backward(unit); });
+  }
+
+  void prefetch_for_backward(const FlatParameter& flat, Fsdp::Prefetch when) {
+    if (config_.backward_prefetch != when || flat.finished_as == 0) return;
+    if (FlatParameter& next = flats_[finished_[flat.finished_as - 1]]; next.awaits_backward) prefetch(next);
+  }
+
+  void start_backward(std::size_t unit) {
+    FlatParameter& flat = flats_[unit];
+    flat.is_in_backward = true;
+    show_dtype(unit, flat.compute_dtype);
+    runtime().spend(&Work::module_hooks, 1);
+    if (std::exchange(flat.awaits_backward, false) && !flat.is_prefetched) gather(flat, false);
+    prefetch_for_backward(flat, Fsdp::Prefetch::before_gradients);
+  }
+
+  void finish_backward(std::size_t unit) {
+    FlatParameter& flat = flats_[unit];
+    flat.is_in_backward = false;
+    show_dtype(unit, flat.shard.dtype());
+    if (frees_in_backward()) release(flat);
+    prefetch_for_backward(flat, Fsdp::Prefetch::after_gradients);
+  }
+
+  void reduce(std::size_t unit) {
+    FlatParameter& flat = flats_[unit];
+    {
+      Count missing = numel_of(units_[unit].parameters);
+      for (const Tensor& gradient : flat.arrived) missing -= gradient.numel();
+      const Tensor zeros = buffer("zeros", Role::gradients, missing, flat.compute_dtype);
+      const Tensor joined = buffer("cat", Role::gradients, flat.numel, flat.compute_dtype);
+      flat.arrived.clear();
+      if (!flat.gradient) flat.gradient = joined;
+    }
+    finish_backward(unit);
+    if (!ends_step_) return;
+    const Scoped stream(runtime().stream, Stream::reduce);
+    const Tensor whole = std::exchange(flat.gradient, {});
+    whole.record_stream();
+    spend_on_collective(whole.bytes(), true, true);
+    const Tensor slice = config_.group > 1 ? buffer("reduce_scatter", Role::gradients, flat.shard.numel(), whole.dtype()) : whole;
+    flat.sharded_gradient = slice.dtype() == flat.shard.dtype() ? slice : buffer("to", Role::gradients, slice.numel(), flat.shard.dtype());
+    transfer(flat.sharded_gradient.bytes(), shard_place());
+  }
+
+  std::vector<FlatParameter> flats_;  // by unit
+  std::optional<DType> mixed_dtype_;
+  std::vector<std::size_t> started_;  // the units, as the first forward pass entered them
+  std::size_t next_started_ = 0;
+  std::vector<std::size_t> finished_;
+  bool has_run_ = false;
+  bool is_first_pass_ = true;
+  bool ends_step_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> make_fsdp1(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks) {
+  return std::make_unique<Fsdp1>(model, job, config, ranks);
+}
+
+}  // namespace memplan

@@ -1,0 +1,215 @@
+// FSDP 2 shards each parameter along its first dimension. A unit is gathered into one buffer and copied out of it, and
+// that buffer lasts until the next is copied out. Its gradients are copied into another, which lasts until the next
+// unit reduces its own. There is no autocast: the gathered parameters are simply 16-bit.
+
+#include "simulator/operators/views.hpp"
+#include "simulator/strategies/fsdp/units.hpp"
+#include "simulator/strategies/fsdp/versions.hpp"
+#include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/spending.hpp"
+
+namespace memplan {
+namespace {
+
+struct ParameterGroup {
+  enum class State { idle, forward, before_gradients, after_gradients };
+
+  State state = State::idle;
+  std::vector<Tensor> shards;
+  Tensor arriving;  // the all-gather's buffer
+  std::vector<Tensor> gathered;
+  bool is_gathered = false;
+  Tensor sharded_gradients;
+  std::vector<std::size_t> finished_as;
+};
+
+class Fsdp2 final : public FsdpEngine {
+  using State = ParameterGroup::State;
+
+ public:
+  Fsdp2(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks)
+      : FsdpEngine(model, job, config, ranks, false), groups_(units_.size()) {
+    const bool widens_all = job.half_precision && runtime().behaviour.fsdp2_widens_frozen && model.all().front()->tensor.dtype() != DType::fp32;
+    std::vector<Tensor> replaced;  // accelerate holds the state dict, and FSDP its first shards, until set-up ends
+    for (const Parameter* parameter : model.all()) replaced.push_back(parameter->tensor.detach());
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      for (const Parameter* parameter : units_[unit].parameters) groups_[unit].shards.push_back(make_shard(*parameter));
+    }
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      for (std::size_t i = 0; const Parameter* parameter : units_[unit].parameters) {
+        Tensor& shard = groups_[unit].shards[i++];
+        if (shard.dtype() != DType::fp32 && (widens_all || (job.half_precision && parameter->is_trainable()))) {
+          replaced.push_back(shard);
+          shard = buffer_for(*parameter, "to", Role::weights, shard.numel(), DType::fp32, shard_place());
+        }
+        if (parameter->is_trainable()) trained_.push_back(shard);
+        parameter->tensor.set_data(without_data({}, job.half_precision.value_or(shard.dtype())));
+      }
+    }
+    host_copy_ = {};
+  }
+
+  ModelOutput forward(const Batch& batch) override {
+    const Scoped hooks(runtime().module_hooks, this);
+    enter(root(), {});
+    ModelOutput output = model_(batch);
+    leave(root(), output.loss ? output.loss : output.logits);
+    last_arrived_ = {};
+    return output;
+  }
+
+  void backward(const Tensor& loss, bool ends_step) override {
+    const Scoped hooks(runtime().module_hooks, this);
+    reduces_ = ends_step || !runtime().behaviour.fsdp2_defers_reduction;
+    memplan::backward(loss, empty_like("ones", loss));
+    if (groups_[root()].state != State::after_gradients) finish_backward(root());
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      if (unit != root() && groups_[unit].state != State::after_gradients) finish_backward(unit);
+      groups_[unit].state = State::idle;
+      groups_[unit].arriving = {};
+      groups_[unit].finished_as.clear();
+    }
+    finished_.clear();
+    last_reduced_ = {};
+  }
+
+  void step() override {
+    FsdpEngine::step();
+    for (ParameterGroup& group : groups_) group.sharded_gradients = {};
+  }
+
+  Tensor before_forward(const Module& module, const Tensor& input) override { return enter(unit_of(module), input); }
+  void after_forward(const Module& module, Tensor& output) override { leave(unit_of(module), output); }
+
+ private:
+  Count padded_numel(const Parameter& parameter) const {
+    const Count rows = parameter.tensor.size(0);
+    return parameter.numel() / rows * round_up(rows, config_.group);
+  }
+
+  Tensor make_shard(const Parameter& parameter) {
+    const DType dtype = parameter.tensor.dtype();
+    const Count numel = padded_numel(parameter) / config_.group;
+    const Tensor whole = buffer_for(parameter, "weight", Role::weights, parameter.tensor.has_data() ? 0 : parameter.numel(), dtype);
+    const Tensor shard = buffer_for(parameter, "shard", Role::weights, numel, dtype);
+    buffer_for(parameter, "scatter", Role::weights, config_.fills_from_rank0 ? numel : 0, dtype);
+    largest_gather_ = std::max(largest_gather_, parameter.numel());
+    return config_.offloads ? buffer_for(parameter, "shard", Role::weights, numel, dtype, Place::pinned) : shard;
+  }
+
+  void start_gather(std::size_t unit, bool is_ahead) {
+    ParameterGroup& group = groups_[unit];
+    if (group.arriving || group.is_gathered) return;
+    const Scoped stream(runtime().stream, Stream::gather);
+    std::vector<Tensor> inputs;
+    Bytes whole = 0;
+    Bytes cast = 0;
+    for (std::size_t i = 0; const Tensor& shard : group.shards) {
+      const DType dtype = units_[unit].parameters[i++]->tensor.dtype();
+      whole += shard.numel() * config_.group * size_of(dtype);
+      if (!config_.offloads) {
+        cast += dtype == shard.dtype() ? 0 : shard.numel() * size_of(dtype);
+        continue;
+      }
+      transfer(shard.bytes(), Place::pinned);
+      const Tensor copy = buffer("shard", Role::gathered_weights, shard.numel(), shard.dtype());
+      inputs.push_back(dtype == shard.dtype() ? copy : buffer("cast shard", Role::gathered_weights, shard.numel(), dtype));
+    }
+    inputs.push_back(buffer("cast shard", Role::gathered_weights, cast, DType::int8));
+    group.arriving = buffer("all_gather", Role::gathered_weights, config_.group > 1 ? whole : 0, DType::int8);
+    spend_on_collective(whole, is_ahead);
+  }
+
+  void gather(std::size_t unit) {
+    ParameterGroup& group = groups_[unit];
+    const bool is_forward = group.state == State::forward;
+    start_gather(unit, is_forward);  // there the host runs ahead of the device
+    if (!group.arriving) return;
+    for (const Parameter* parameter : units_[unit].parameters) {
+      group.gathered.push_back(buffer_for(*parameter, "gathered", Role::gathered_weights, padded_numel(*parameter), parameter->tensor.dtype()));
+    }
+    group.is_gathered = true;
+    if (is_forward) last_arrived_ = group.arriving;
+    group.arriving = {};
+  }
+
+  static void release(ParameterGroup& group) {
+    group.gathered.clear();
+    group.is_gathered = false;
+  }
+
+  Tensor enter(std::size_t unit, const Tensor& input) {
+    if (unit == kNoUnit) return input;
+    ParameterGroup& group = groups_[unit];
+    const Tensor cast = input && job_.half_precision ? to(input, *job_.half_precision) : input;
+    const bool is_recomputed = group.state == State::before_gradients;
+    if (!is_recomputed) group.state = State::forward;
+    runtime().spend(&Work::module_hooks, 1);
+    gather(unit);
+    return is_recomputed ? cast : on_gradient(cast, [this, unit] { finish_backward(unit); });
+  }
+
+  void leave(std::size_t unit, Tensor& output) {
+    if (unit == kNoUnit || groups_[unit].state == State::before_gradients) return;
+    ParameterGroup& group = groups_[unit];
+    if (!runtime().in_backward) {
+      if (config_.reshards_after_forward && (unit != root() || runtime().behaviour.fsdp2_reshards_root)) release(group);
+      group.finished_as.push_back(finished_.size());
+      finished_.push_back(unit);
+    }
+    if (runtime().in_backward) last_arrived_ = {};  // a recomputed unit is the root of its own pass
+    group.state = State::idle;
+    output = on_gradient(output, [this, unit] { start_backward(unit); });
+  }
+
+  void start_backward(std::size_t unit) {
+    ParameterGroup& group = groups_[unit];
+    if (std::exchange(group.state, State::before_gradients) == State::before_gradients) return;
+    runtime().spend(&Work::module_hooks, 1);
+    gather(unit);
+    if (group.finished_as.empty()) return;
+    const std::size_t index = group.finished_as.back();
+    group.finished_as.pop_back();
+    if (index > 0) start_gather(finished_[index - 1], true);
+  }
+
+  void finish_backward(std::size_t unit) {
+    ParameterGroup& group = groups_[unit];
+    group.state = State::after_gradients;
+    release(group);
+    if (!reduces_) return;
+    last_reduced_ = {};
+    Count numel = 0;
+    DType dtype = DType::fp32;
+    for (const Parameter* parameter : units_[unit].parameters) {
+      if (!parameter->tensor.grad()) continue;
+      numel += padded_numel(*parameter);
+      dtype = parameter->tensor.dtype();
+    }
+    if (numel == 0) return;
+    last_reduced_ = buffer("reduce_scatter", Role::communication, numel, dtype);
+    for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.set_grad({});
+    spend_on_collective(last_reduced_.bytes(), true, true);
+
+    const Scoped stream(runtime().stream, Stream::reduce);
+    Tensor shards = buffer("reduce_scatter", Role::gradients, numel / config_.group, dtype);
+    if (const DType kept = trained_.front().dtype(); kept != dtype) shards = buffer("to", Role::gradients, shards.numel(), kept);
+    transfer(shards.bytes(), shard_place());
+    if (group.sharded_gradients) return;
+    group.sharded_gradients = config_.offloads ? buffer("gradient", Role::gradients, shards.numel(), shards.dtype(), Place::pinned) : shards;
+  }
+
+  std::vector<ParameterGroup> groups_;  // by unit
+  std::vector<std::size_t> finished_;   // the units, as forward left them
+  Tensor last_arrived_;
+  Tensor last_reduced_;
+  bool reduces_ = true;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> make_fsdp2(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks) {
+  return std::make_unique<Fsdp2>(model, job, config, ranks);
+}
+
+}  // namespace memplan

@@ -1,0 +1,73 @@
+#include "simulator/strategies/model_share.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "simulator/strategies/tuning.hpp"
+
+namespace memplan {
+
+ModelSpec with_cut_projections(ModelSpec model, Count tensor_ranks) {
+  model.heads /= tensor_ranks;
+  model.kv_heads = ceil_div(model.kv_heads, tensor_ranks);
+  model.intermediate_size = ceil_div(model.intermediate_size, tensor_ranks);
+  model.share.tensor = tensor_ranks;
+  return model;
+}
+
+ModelSpec megatron_chunk(const ModelSpec& model, const ParallelLayout& layout, Count chunk) {
+  const std::vector<Count> dealt = layout.layers_by_chunk(model.layers);
+  const Count first = std::accumulate(dealt.begin(), dealt.begin() + chunk, Count{0});
+  ModelSpec part = with_cut_projections(model, layout.tensor);
+  part.share = {layout.tensor, layout.splits_sequence ? layout.tensor : 1, layout.context, layout.experts, layout.expert_tensor, chunk == 0, chunk + 1 == std::ssize(dealt)};
+  part.layers = dealt[chunk];
+  part.layer_kinds.assign(model.layer_kinds.begin() + first, model.layer_kinds.begin() + first + part.layers);
+  part.vocabulary = ceil_div(model.vocabulary, layout.tensor);
+  part.ties_embeddings &= part.share.has_embedding && part.share.has_head;
+  part.names.gate_up = "gate_up_proj";
+  if (!model.gates_attention) part.projections = Projections::split;
+  if (!part.share.has_embedding) part.vision.reset();
+  if (std::optional<ExpertsSpec>& experts = part.experts) {
+    experts->first_layer -= first;
+    experts->width /= layout.expert_tensor;
+    experts->shared_width /= layout.tensor;
+  }
+  if (std::optional<DeltaRuleSpec>& rule = part.delta_rule) {
+    rule->key_heads /= layout.tensor;
+    rule->value_heads /= layout.tensor;
+  }
+  return part;
+}
+
+void cut_linear_layers(const CausalLm& model, bool fuses_accumulation) {
+  const ModelShare& share = model.spec().share;
+  const bool is_megatrons = model.spec().fused.is_megatrons;
+  for (Linear* layer : model.all<Linear>()) {
+    const std::string& name = layer->name();
+    if (mentions_any(name, {"visual"}) || name.ends_with("gate") || (layer == model.lm_head && !is_megatrons)) continue;
+    const bool is_whole = mentions_any(name, {"q_a_proj", "kv_a_proj"});
+    const bool by_rows = mentions_any(name, {".o_proj", "out_proj", "down_proj"});
+    layer->parallel = {by_rows ? ParallelLinear::Cut::rows : ParallelLinear::Cut::columns, is_whole ? 1 : share.tensor, is_whole ? 1 : share.sequence,
+                       fuses_accumulation && layer != model.lm_head};
+  }
+}
+
+std::vector<Count> telling_stages(const ModelSpec& model, const ParallelLayout& layout) {
+  const std::vector<Count> dealt = layout.layers_by_chunk(model.layers);
+  std::vector<std::multiset<std::pair<LayerKind, bool>>> contents(layout.pipeline);
+  Count layer = 0;
+  for (Count chunk = 0; chunk < std::ssize(dealt); ++chunk) {
+    for (const Count end = layer + dealt[chunk]; layer < end; ++layer) {
+      contents[chunk % layout.pipeline].emplace(model.layer_kinds[layer], model.experts && layer >= model.experts->first_layer);
+    }
+  }
+  std::vector<Count> stages;
+  for (Count stage = 0; stage < layout.pipeline; ++stage) {
+    const bool is_end = stage == 0 || stage + 1 == layout.pipeline;
+    if (is_end || std::find(contents.begin() + 1, contents.end(), contents[stage]) - contents.begin() == stage) stages.push_back(stage);
+  }
+  return stages;
+}
+
+}  // namespace memplan
