@@ -88,6 +88,18 @@ void add_keep_option(CLI::App& command, Wishes& wishes) {
       ->allow_extra_args(false);
 }
 
+void add_allow_option(CLI::App& command, Wishes& wishes, const std::vector<std::string>& choices, const char* help) {
+  const auto allow = [&](const std::vector<std::string>& names) {
+    const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+    wishes.allows_8bit_optimizer = has("optimizer");
+    wishes.allows_lora = has("lora");
+    wishes.allows_quantization = has("quantization");
+    wishes.allows_fsdp = has("fsdp");
+    wishes.allows_megatron = has("megatron");
+  };
+  command.add_option_function<std::vector<std::string>>("--allow", allow, help)->check(CLI::IsMember(choices))->delimiter(',')->allow_extra_args(false);
+}
+
 void add_plan_options(CLI::App& command, Options& options) {
   Wishes& wishes = options.wishes;
   const auto set_goal = [&](const std::string& name) {
@@ -98,18 +110,8 @@ void add_plan_options(CLI::App& command, Options& options) {
                                         "The fastest plan (default), the longest cutoff, or the fewest edits")
       ->check(CLI::IsMember({"speed", "length", "change"}));
   add_keep_option(command, wishes);
-  const auto allow = [&](const std::vector<std::string>& names) {
-    wishes.allows_8bit_optimizer = std::ranges::count(names, "optimizer") > 0;
-    wishes.allows_lora = std::ranges::count(names, "lora") > 0;
-    wishes.allows_quantization = std::ranges::count(names, "quantization") > 0;
-  };
-  command
-      .add_option_function<std::vector<std::string>>("--allow", allow,
-                                                     "Changes to what is learned: 8-bit AdamW, LoRA, 4-bit weights")
-      ->check(CLI::IsMember({"optimizer", "lora", "quantization"}))
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  command.add_option("--out", options.out, "Write train.yaml, ds_config.json and launch.sh to this folder")
+  add_allow_option(command, wishes, {"optimizer", "lora", "quantization", "fsdp", "megatron"}, "8-bit AdamW, LoRA and 4-bit weights, which change what is learned; other back ends");
+  command.add_option("--out", options.out, "Write train.yaml, launch.sh and the back end's config to this folder")
       ->type_name("DIR");
   command
       .add_option_function<std::string>(
@@ -140,6 +142,7 @@ void add_compare_options(CLI::App& command, Options& options, MarketWords& words
   add_number<Count>(command, "--devices", options.request.devices, 1, kMostRanks,
                     "Ranks in all (default: the fewest that fit)");
   add_keep_option(command, options.wishes);
+  add_allow_option(command, options.wishes, {"fsdp", "megatron"}, "Other back ends");
   add_number<Count>(command, "--total-tokens", options.market.total_tokens, 1, kMostTotalTokens,
                     "Tokens of the whole run, to give its hours");
   command.add_option("--price", words.prices, "Of one such device for an hour, to give the cost; may be repeated")

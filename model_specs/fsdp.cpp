@@ -34,6 +34,7 @@ std::size_t option_of(const Fields& config, const std::string& key, const std::v
 
 void set_strategy(const std::string& name, Count ranks, Count ranks_per_node, Fsdp& fsdp) {
   fsdp.group = name == "no_shard" ? 1 : name.starts_with("hybrid") ? ranks_per_node : ranks;
+  fsdp.is_hybrid = name.starts_with("hybrid");
   fsdp.reshards_after_forward = name == "full_shard" || name == "hybrid_shard";
 }
 
@@ -93,6 +94,7 @@ void apply_trainers(const Fields& train, const Fields& config, Count ranks, Coun
   }
   if (fsdp.version == 1) return;
   fsdp.group = ranks;
+  fsdp.is_hybrid = false;
   fsdp.reshards_after_forward = config.flag("reshard_after_forward");
 }
 

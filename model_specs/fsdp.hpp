@@ -17,6 +17,7 @@ struct Fsdp {
 
   int version = 1;
   Count group = 1;  // the ranks that share one copy of the model
+  bool is_hybrid = false;  // that is a node
   bool reshards_after_forward = true;
   bool offloads = false;
   Wrapping wrapping = Wrapping::none;

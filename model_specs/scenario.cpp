@@ -94,7 +94,7 @@ Count further_groups(const Job& job, const Cluster& cluster) {
     const ParallelLayout& layout = job.megatron->layout;
     return count({layout.tensor, layout.pipeline, layout.context, layout.experts, cluster.ranks / (layout.tensor * layout.pipeline)});
   }
-  const bool is_hybrid = job.fsdp && job.fsdp->group > 1 && job.fsdp->group < cluster.ranks;
+  const bool is_hybrid = job.fsdp && job.fsdp->is_hybrid && cluster.nodes > 1;
   return is_hybrid ? 2 : count({job.ranks_per_model()});
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "simulator/hazards.hpp"
+#include "simulator/training.hpp"
 
 namespace memplan {
 namespace {
@@ -33,6 +34,14 @@ constexpr std::array<ZeroSize, 5> kZeroSizes = {{
     {"stage3_max_reuse_distance", &DeepSpeed::max_reuse_distance, 0, 0},
     {"sub_group_size", &DeepSpeed::sub_group, 100'000'000, 0},
 }};
+
+// Whether FSDP 1 can flatten the model shows only as its engine is set up.
+bool can_be_built(const Scenario& scenario) try {
+  record_training(scenario, timed_workload(scenario), {.goes_on = [](const Recording&) { return false; }});
+  return true;
+} catch (const InputError&) {
+  return false;
+}
 
 }  // namespace
 
@@ -87,6 +96,7 @@ void Choices::add_candidates(const std::vector<Candidate>& families) {
 
 // DeepSpeed is never taken away. Offload brings its own AdamW, and Adafactor would see flat partitions as vectors.
 std::vector<Sharding> Choices::shardings() const {
+  if (job().fsdp) return fsdp_shardings();
   std::vector<Sharding> found;
   if (!job().deepspeed && !wishes_.needs_deepspeed) found.push_back(own_.sharding);
   const bool is_alone = scenario_.cluster.ranks == 1;
@@ -106,6 +116,21 @@ std::vector<Sharding> Choices::shardings() const {
     return !pins_.allow(base_, sources) || !runs(sources) || overflows_partition(resolve(sources));
   });
   if (job().deepspeed && std::ranges::count(found, own_.sharding) == 0) found.insert(found.begin(), own_.sharding);
+  if (wishes_.allows_fsdp && !wishes_.needs_deepspeed) std::ranges::copy(fsdp_shardings(), std::back_inserter(found));
+  return found;
+}
+
+// FSDP 2 cannot both offload and keep the model off the device as it loads.
+std::vector<Sharding> Choices::fsdp_shardings() const {
+  std::vector<Sharding> found;
+  if (job().fsdp) found.push_back(own_.sharding);
+  if (job().resumes || pins_.holds("fsdp") || (scenario_.cluster.ranks == 1 && !job().fsdp)) return found;
+  for (const auto& [version, stage, offloads] : {std::tuple{2, 2, false}, {1, 2, false}, {2, 3, false}, {1, 3, false}, {1, 3, true}}) {
+    const Sharding sharding{stage, offloads, offloads, true, false, version};
+    Sources sources = base_;
+    set_sharding(sources, sharding);
+    if (sharding != own_.sharding && pins_.allow(base_, sources) && runs(sources) && can_be_built(resolve(sources))) found.push_back(sharding);
+  }
   return found;
 }
 
@@ -225,7 +250,7 @@ double Choices::cost(const Candidate& candidate, double step_seconds, bool needs
   const Sharding& sharding = candidate.sharding;
   const bool adds_liger = candidate.uses_liger != own_.uses_liger;
   const double edits = count(
-      {sharding.stage != own_.sharding.stage, sharding.offloads_optimizer != own_.sharding.offloads_optimizer,
+      {sharding.stage != own_.sharding.stage, sharding.fsdp_version != own_.sharding.fsdp_version, sharding.is_as_given != own_.sharding.is_as_given, sharding.offloads_optimizer != own_.sharding.offloads_optimizer,
        sharding.offloads_parameters != own_.sharding.offloads_parameters,
        sharding.offloads_optimizer &&
            (sharding.pins_memory != own_.sharding.pins_memory || sharding.uses_nvme != own_.sharding.uses_nvme),
@@ -233,7 +258,7 @@ double Choices::cost(const Candidate& candidate, double step_seconds, bool needs
        candidate.eval_batch != own_.eval_batch, candidate.attention != own_.attention, adds_liger, needs_expansion});
   const double packages =
       count({adds_liger, candidate.attention == Attention::flash && own_.attention != Attention::flash,
-             !job().deepspeed && sharding != own_.sharding});
+             !job().deepspeed && sharding != own_.sharding && sharding.fsdp_version == 0});
   const double offloads =
       count({sharding.offloads_optimizer, sharding.offloads_parameters, candidate.recompute == Recompute::offloaded});
   return std::log(step_seconds) + edits * (wishes_.goal == Goal::change ? kForAnEditToAvoid : kForAnEdit) +

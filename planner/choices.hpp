@@ -52,6 +52,7 @@ class Choices {
 
  private:
   std::vector<Sharding> shardings() const;
+  std::vector<Sharding> fsdp_shardings() const;
   std::vector<Attention> attentions() const;
   std::vector<Count> batches() const;
   bool may_add_liger() const;

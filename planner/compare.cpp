@@ -9,6 +9,8 @@
 #include <thread>
 
 #include "planner/reach.hpp"
+#include "planner/layouts.hpp"
+#include "model_specs/fields.hpp"
 
 namespace memplan {
 namespace {
@@ -40,7 +42,7 @@ Option try_offer(const Sources& sources, const Wishes& wishes, const Market& mar
   const Sources given = on_device(sources, offer.device);
   const Sources base = adapted(given, wishes);
   try {
-    resolve(base);
+    resolve(market.finds_fewest ? with_dividing_layout(base) : base);
   } catch (const InputError& error) {
     option.obstacle = error.what();
     return option;
@@ -48,7 +50,7 @@ Option try_offer(const Sources& sources, const Wishes& wishes, const Market& mar
   const std::optional<Count> count = market.finds_fewest ? fewest_devices(base, wishes, 1) : sources.hardware.ranks;
   if (count) {
     const auto sized = [&](const Sources& job) { return market.finds_fewest ? on_devices(job, *count) : job; };
-    option.plan = best_plan(sized(given), sized(base), wishes);
+    option.plan = best_plan(sized(given), with_dividing_layout(sized(base)), wishes);
   }
   if (option.plan || !market.finds_fewest) option.devices = count;
   if (!option.plan) {
@@ -75,8 +77,9 @@ void check_job(const Sources& sources, const Wishes& wishes, const Market& marke
 
 std::vector<Option> compare(const Sources& sources, const Wishes& wishes, const Market& market,
                             const Progress& progress) {
-  const Sources job = market.finds_fewest ? on_devices(sources, 1) : sources;
-  check_job(job, wishes, market);
+  const Count fewest = sources.deepspeed ? Fields(*sources.deepspeed).section("tensor_parallel").count("autotp_size", 1, {0, kMostRanks}) : 1;
+  const Sources job = market.finds_fewest ? on_devices(sources, std::max<Count>(fewest, 1)) : sources;
+  check_job(market.finds_fewest ? with_dividing_layout(job) : job, wishes, market);
   std::vector<Option> options(market.offers.size());
   std::atomic<std::size_t> next = 0;
   std::size_t done = 0;

@@ -34,6 +34,36 @@ void add_changes(const Json& before, const Json& after, const std::string& prefi
   }
 }
 
+Json fsdp_section(const Sources& sources) {
+  const Json section = sources.accelerate ? sources.accelerate->root().value("fsdp_config", Json()) : Json();
+  return section.is_object() ? section : Json::object();
+}
+
+// Only accelerate's launcher keeps the whole model off the device, so the plan's FSDP is always set up there.
+void set_fsdp(Sources& sources, const Sharding& sharding) {
+  const bool is_first = sharding.fsdp_version == 1;
+  Json section = fsdp_section(sources);
+  if (section.value("fsdp_version", Json(1)) != sharding.fsdp_version) {
+    section = {{"fsdp_version", sharding.fsdp_version}, {"fsdp_state_dict_type", section.value("fsdp_state_dict_type", Json("FULL_STATE_DICT"))}};
+  }
+  if (is_first) {
+    section.emplace("fsdp_backward_prefetch", "BACKWARD_PRE");
+    section["fsdp_sharding_strategy"] = sharding.stage == 3 ? "FULL_SHARD" : "SHARD_GRAD_OP";
+    section["fsdp_sync_module_states"] = true;
+  } else {
+    section["fsdp_reshard_after_forward"] = sharding.stage == 3;
+  }
+  section.update({{"fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"}, {"fsdp_cpu_ram_efficient_loading", true}, {"fsdp_offload_params", sharding.offloads_parameters}});
+  Document config = sources.accelerate.value_or(Document({{"compute_environment", "LOCAL_MACHINE"}}, "accelerate.yaml"));
+  config.set("distributed_type", "FSDP");
+  config.set("fsdp_config", section);
+  config.erase("deepspeed_config");
+  sources.accelerate = config;
+  for (const char* key : {"fsdp", "fsdp_config", "deepspeed"}) sources.train.erase(key);
+  sources.deepspeed.reset();
+  sources.fsdp_config.reset();
+}
+
 Json zero_section(const Sources& sources) {
   const Json section = sources.deepspeed ? sources.deepspeed->root().value(kZero, Json()) : Json();
   return section.is_object() ? section : Json::object();
@@ -49,6 +79,10 @@ void let_trainer_size_batches(Sources& sources) {
 }  // namespace
 
 Sharding sharding_of(const Job& job) {
+  if (const std::optional<Fsdp>& fsdp = job.fsdp) {
+    const bool is_usual = fsdp->loads_on_host && fsdp->wrapping == Fsdp::Wrapping::by_layer && !fsdp->is_hybrid && fsdp->group > 1;
+    return {fsdp->reshards_after_forward ? 3 : 2, fsdp->offloads, fsdp->offloads, true, false, fsdp->version, !is_usual};
+  }
   if (!job.deepspeed) return {};
   const Offload& optimizer = job.deepspeed->optimizer_offload;
   const Offload& parameters = job.deepspeed->parameter_offload;
@@ -77,6 +111,9 @@ Sources runnable(Sources sources, const Job& job) {
     sources.train.set("cutoff_len", job.cutoff);
   }
   let_trainer_size_batches(sources);
+  // The plan names its DeepSpeed file in the training config, and has no use for accelerate's launcher then.
+  if (!job.fsdp) sources.accelerate.reset();
+  if (job.megatron) sources.environment["USE_MCA"] = "1";
   return sources;
 }
 
@@ -91,6 +128,7 @@ Sources on_devices(Sources sources, Count ranks) {
 
 // A new stage brings LLaMA-Factory's stock settings for the keys that the user has not set.
 void set_sharding(Sources& sources, const Sharding& sharding) {
+  if (sharding.fsdp_version > 0) return set_fsdp(sources, sharding);
   const Document stock = stock_deepspeed(sharding.stage, false);
   const Json given = zero_section(sources);
   Document config = sources.deepspeed.value_or(stock);
@@ -155,6 +193,7 @@ std::vector<Change> changes_between(const Sources& before, const Sources& after)
   std::vector<Change> changes;
   add_changes(before.train.root(), after.train.root(), "", changes);
   add_changes(zero_section(before), zero_section(after), in_zero(""), changes);
+  add_changes(fsdp_section(before), fsdp_section(after), "fsdp_config.", changes);
   return changes;
 }
 

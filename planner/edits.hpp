@@ -16,6 +16,8 @@ struct Sharding {
   bool offloads_parameters = false;
   bool pins_memory = true;
   bool uses_nvme = false;
+  int fsdp_version = 0;  // if it is FSDP; then `stage` is 3 if it reshards after forward, and else 2
+  bool is_as_given = false;  // FSDP's other settings too
 
   bool operator==(const Sharding&) const = default;
 };
@@ -23,7 +25,7 @@ struct Sharding {
 enum class Recompute { off, on, offloaded };
 
 struct Change {
-  std::string key;     // of the training config, or a dotted path in the DeepSpeed config
+  std::string key;     // of the training config, or a dotted path in the DeepSpeed or accelerate config
   std::string before;  // as JSON; `null` if the key was not there
   std::string after;
 };

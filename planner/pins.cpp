@@ -17,6 +17,8 @@ constexpr const char* kAllocator = "PYTORCH_ALLOC_CONF";
 
 // One name for each setting, however it is written.
 std::string canonical(std::string key) {
+  if (key.starts_with("fsdp_config.")) key.erase(0, key.find('.') + 1);
+  if (key.starts_with("fsdp_") && key != "fsdp_config") key.erase(0, key.find('_') + 1);
   if (key.starts_with(kZeroPrefix)) key.erase(0, kZeroPrefix.size());
   if (key.starts_with("stage3_")) key.erase(0, key.find('_') + 1);
   key = key.substr(0, key.find('.'));
@@ -65,7 +67,7 @@ bool Pins::allow(const Sources& before, const Sources& after) const {
 void check_kept_keys(const std::vector<std::string>& kept, const Sources& sources) {
   std::vector<std::string> known = Fields(sources.train).keys();
   known.emplace_back(kAllocator);
-  for (const char* section : {"train", "zero"}) {
+  for (const char* section : {"train", "zero", "fsdp"}) {
     for (const std::string& key : known_keys(section)) known.push_back(canonical(key));
   }
   for (const std::string& key : kept) {

@@ -8,7 +8,7 @@
 
 namespace memplan {
 
-// train.yaml, launch.sh and, if the plan uses DeepSpeed, ds_config.json.
+// train.yaml, launch.sh and, where the plan needs it, ds_config.json or accelerate.yaml.
 std::vector<OutputFile> files_of(const Plan& plan, const std::string& folder);
 
 }  // namespace memplan

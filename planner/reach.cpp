@@ -6,6 +6,9 @@
 #include "simulator/check.hpp"
 #include "simulator/sketch.hpp"
 #include "simulator/verdict.hpp"
+#include "planner/layouts.hpp"
+#include <bit>
+#include "model_specs/fields.hpp"
 
 namespace memplan {
 namespace {
@@ -57,6 +60,9 @@ class Floors {
 };
 
 bool anything_fits(const Sources& sources, const Wishes& wishes) {
+  if (!runs(sources)) return false;  // AutoTP does not divide every number of devices
+  if (may_use_megatron(sources, wishes) && !best_layouts(sources, wishes, 1).empty()) return true;
+  if (resolve(sources).job.megatron) return false;
   const Choices choices(sources, wishes);
   Floors floors;
   return std::ranges::any_of(choices.floors(),
@@ -94,7 +100,10 @@ std::optional<Count> fewest_devices(const Sources& sources, const Wishes& wishes
   for (Count count = 1; count <= kMostDevicesTried; count += count < node ? 1 : node) {
     if (count >= least) counts.push_back(count);
   }
-  const auto is_too_few = [&](Count count) { return !anything_fits(on_devices(sources, count), wishes); };
+  if (uses_megatron(Fields(sources.train), sources.environment)) {  // few other counts divide a model
+    std::erase_if(counts, [](Count count) { return !std::has_single_bit(static_cast<std::uint64_t>(count)); });
+  }
+  const auto is_too_few = [&](Count count) { return !anything_fits(with_dividing_layout(on_devices(sources, count)), wishes); };
   auto low = counts.begin();  // few devices are the likelier answer, so the strides grow from there
   for (std::ptrdiff_t stride = 1; low != counts.end(); stride = std::max<std::ptrdiff_t>(4 * stride, 7)) {
     const auto high = low + std::min(stride, counts.end() - low) - 1;

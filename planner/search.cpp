@@ -13,7 +13,7 @@ constexpr double kTrustedShare = 0.98;
 constexpr double kTrustedShareOfGrowth = 0.9;
 
 bool is_no_faster(const Sharding& a, const Sharding& b) {
-  if (a.uses_nvme || b.uses_nvme) return a == b;
+  if (a.uses_nvme || b.uses_nvme || a.fsdp_version > 0 || b.fsdp_version > 0) return a == b;
   return a.stage == b.stage && a.offloads_optimizer >= b.offloads_optimizer &&
          a.offloads_parameters >= b.offloads_parameters && a.pins_memory <= b.pins_memory;
 }
@@ -130,7 +130,7 @@ void Search::rule_out_heavier(const Candidate& known, const Needs& needs, const 
       least = std::max(least, needs.eval);
     }
     const bool accumulates_alike = candidate.batch < global_batch || known.batch == global_batch;
-    if (!accumulates_alike) least -= gradients_;
+    if (!accumulates_alike) least -= known.sharding.fsdp_version > 0 ? 2 * gradients_ : gradients_;  // FSDP may keep the weights too
     if (static_cast<double>(least) > room ||
         (needs.overfills_host && accumulates_alike && needs_as_much_ram(candidate, known))) {
       entry.state = State::fails;

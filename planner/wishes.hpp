@@ -13,6 +13,8 @@ struct Wishes {
   std::vector<std::string> kept;  // keys that stay as they are
   bool needs_deepspeed = false;
 
+  bool allows_fsdp = false;
+  bool allows_megatron = false;
   // These change what is learned.
   bool allows_8bit_optimizer = false;
   bool allows_lora = false;

@@ -49,6 +49,7 @@ std::string as_diff(const Plan& plan, const Scenario& given) {
   if (const auto set = plan.sources.environment.find(variable); set != plan.sources.environment.end()) {
     text += line("  export {}={}", variable, set->second);
   }
+  if (plan.report.scenario.job.megatron && !given.job.megatron) text += line("  export USE_MCA=1");
   return text;
 }
 

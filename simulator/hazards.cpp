@@ -105,6 +105,14 @@ std::string ascend_pressure(const Report& report) {
          (cluster.allocator.expandable_segments ? "" : ", or set " + expansion(cluster));
 }
 
+std::string whole_loading(const Report& report) {
+  const std::optional<Fsdp>& fsdp = report.scenario.job.fsdp;
+  const Phase phase = report.failure ? report.failure->request.phase : report.peak.phase;
+  if (!fsdp || fsdp->loads_on_host || (phase != Phase::setup && report.peak.phase != Phase::setup)) return "";
+  return "LLaMA-Factory puts the whole model on each device before FSDP shards it; launch with an accelerate config that has "
+         "fsdp_cpu_ram_efficient_loading: true";
+}
+
 std::string quadratic_sdpa(const Report& report) {
   const Scenario& scenario = report.scenario;
   if (!sdpa_turns_quadratic(scenario) || scenario.job.separates_packed || scenario.model.always_masks) return "";
@@ -145,7 +153,7 @@ bool misreads_position_ids(const Scenario& scenario) {
 }
 
 void warn_of_hazards(Report& report) {
-  constexpr std::array<std::pair<const char*, std::string (*)(const Report&)>, 9> kHazards = {{
+  constexpr std::array<std::pair<const char*, std::string (*)(const Report&)>, 10> kHazards = {{
       {"int32_overflow", overflow},
       {"qwen3_5_fa2_position_ids", position_ids},
       {"zero3_experts_not_leaf", loose_experts},
@@ -153,6 +161,7 @@ void warn_of_hazards(Report& report) {
       {"save_gathers_on_host", gathered_save},
       {"host_memory_pressure", host_pressure},
       {"ascend_memory_pressure", ascend_pressure},
+      {"fsdp_loads_whole_model", whole_loading},
       {"sdpa_quadratic", quadratic_sdpa},
       {"fragmentation_risk", fragmentation},
   }};

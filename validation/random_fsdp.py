@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from validation.cases import Case
+from validation.cases import Case, model_config
 from validation.random_jobs import draw_job
 
 STRATEGIES = ["FULL_SHARD"] * 4 + ["SHARD_GRAD_OP", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD"]
@@ -21,9 +21,13 @@ def draw_settings(draw: random.Random, train: dict[str, Any]) -> dict[str, Any]:
         train.pop("use_unsloth_gc", None)
         return settings | {"reshard_after_forward": draw.random() < 0.75}
     settings["sharding_strategy"] = draw.choice(STRATEGIES)
+    if settings["sharding_strategy"] == "HYBRID_SHARD":
+        settings["auto_wrap_policy"] = "TRANSFORMER_BASED_WRAP"
     settings["backward_prefetch"] = draw.choice(["BACKWARD_PRE", "BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"])
     settings["forward_prefetch"] = draw.random() < 0.3
     settings["use_orig_params"] = draw.random() < 0.7
+    if train["finetuning_type"] == "lora" and train["stage"] in ("dpo", "kto"):
+        train |= {"stage": "dpo", "pref_loss": "simpo"}  # turning the adapters off upsets FSDP 1's hooks
     return settings
 
 
@@ -32,6 +36,19 @@ def as_trainer_keys(settings: dict[str, Any]) -> dict[str, Any]:
     words += ["offload"] if settings.pop("offload_params") else []
     words += ["auto_wrap"] if settings.pop("auto_wrap_policy") != "NO_WRAP" else []
     return {"fsdp": " ".join(words), "fsdp_config": settings}
+
+
+def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
+    train, config = case["train"], model_config(case)
+    if config["model_type"] in ("deepseek_v3", "glm4_moe") and settings["version"] == 2:
+        settings["cpu_ram_efficient_loading"] = False  # accelerate takes the router's buffer for a parameter
+    if config["model_type"].startswith("qwen3_5"):  # the model names a class that it does not have
+        stem = "Qwen3_5Moe" if "moe" in config["model_type"] else "Qwen3_5"
+        settings["transformer_layer_cls_to_wrap"] = f"{stem}DecoderLayer,{stem}VisionBlock"
+    if settings["version"] == 1 and "vision_config" in config and train["finetuning_type"] == "full":
+        train |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}  # a unit has one dtype
+    if train.get("quantization_bit") and (train.get("fp16") or settings["version"] == 2 or config.get("torch_dtype") != "bfloat16"):
+        del train["quantization_bit"]
 
 
 def suits_fsdp(case: Case) -> bool:
@@ -58,7 +75,8 @@ def draw_fsdp_job(seed: int, number: int) -> Case:
         train["bf16"] = True
     case |= {"id": f"fsdp-{seed}-{number}", "deepspeed": None, "devices": draw.choice([2, 2, 3, 4, 8, 16])}
     settings = draw_settings(draw, train)
-    if draw.random() < 0.3:
+    avoid_crashes(case, settings)
+    if draw.random() < 0.3 and "transformer_layer_cls_to_wrap" not in settings:
         return case | {"train": train | as_trainer_keys(settings)}
     precision = "bf16" if train.get("bf16") else "fp16" if train.get("fp16") else "no"
     config = {f"fsdp_{key}": value for key, value in settings.items()}

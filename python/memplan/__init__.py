@@ -85,12 +85,13 @@ def compare(
     *,
     device: Path | Sequence[Path] = (),
     keep: Sequence[str] = (),
+    allow: Sequence[str] = (),
     total_tokens: float | None = None,
     price: Mapping[str, float] | None = None,
     **options: Unpack[JobOptions],
 ) -> Comparison:
     """The best plan on each of these devices, or of the whole catalog."""
-    found = _call("compare", config, device=device, keep=keep, total_tokens=total_tokens, price=price, **options)
+    found = _call("compare", config, device=device, keep=keep, allow=allow, total_tokens=total_tokens, price=price, **options)
     return cast(Comparison, found)
 
 

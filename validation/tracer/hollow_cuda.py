@@ -58,7 +58,7 @@ class Inert:
     def __init__(self, *args: object, **kwargs: object) -> None: ...
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return returning(self if name == "record_event" else True)
+        return returning(self if name == "record_event" else name != "is_capturing")
 
 
 class InertContext(contextlib.nullcontext[None]):
@@ -93,6 +93,7 @@ def pretend_to_be_an_a100() -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, returning(answer))
+    torch.accelerator.current_stream = returning(Inert())
     torch.cuda.empty_cache = lambda: mark("empty_cache")
     torch.cuda.Stream, torch.cuda.Event = type("Stream", (Inert,), {}), type("Event", (Inert,), {})
     torch.cuda.stream, torch.cuda.device = InertContext, type("device", (InertContext,), {})

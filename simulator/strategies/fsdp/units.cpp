@@ -85,8 +85,7 @@ void FsdpEngine::save() {
   const Bytes element = trained_.empty() ? 0 : size_of(trained_.front().dtype());
   const Bytes state = job_.saves_optimizer ? 2 * element * numel_of(model_.trainable()) : 0;
   if (!config_.saves_whole) return pass_through_host("save", std::max(state, bytes_of(model_.saved())) / config_.group);
-  const Count copies = config_.version == 1 ? 2 : 1;  // FSDP 1 clones each parameter out of the gathered unit
-  buffer("gathered for saving", Role::gathered_weights, config_.group > 1 ? copies * largest_gather_ * element : 0, DType::int8);
+  buffer("gathered for saving", Role::gathered_weights, config_.group > 1 ? largest_gather_ * element : 0, DType::int8);
   runtime().recording.host_bytes_of_saver = std::max(state, bytes_of(model_.all()));
 }
 

@@ -46,9 +46,14 @@ class Fsdp1 final : public FsdpEngine {
       const Tensor& shard = flats_[unit].shard;
       show_dtype(unit, shard.dtype());
       buffer("full parameter", Role::gathered_weights, config.group > 1 ? flats_[unit].numel : 0, shard.dtype());  // made, and emptied at once
-      Count trainable = 0;
-      for (const Parameter* parameter : units_[unit].parameters) trainable += parameter->is_trainable() ? parameter->numel() : 0;
-      if (trainable > 0) trained_.push_back(shard.alias(Shape{std::min(trainable, shard.numel())}));
+      // The optimizer sees each original parameter's piece. This is the rank whose slice has the most that trains.
+      Count left = shard.numel();
+      for (const Parameter* parameter : units_[unit].parameters) {
+        if (left == 0 || !parameter->is_trainable()) continue;
+        const Count piece = config.keeps_original_parameters ? std::min(left, parameter->numel()) : left;
+        trained_.push_back(shard.alias(Shape{piece}));
+        left -= piece;
+      }
     }
   }
 

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "model_specs/scenario.hpp"
+#include "planner/wishes.hpp"
+
+namespace memplan {
+
+struct LaidOut {
+  Sources sources;
+  double step_seconds = 0;
+};
+
+// Whether the job's plans are Megatron's, or may be.
+bool may_use_megatron(const Sources& sources, const Wishes& wishes);
+
+// The job on Megatron with any of the layouts that divide, and with its global batch. Up to `wanted` that fit, each
+// split another way, and the best first.
+std::vector<LaidOut> best_layouts(const Sources& sources, const Wishes& wishes, std::size_t wanted);
+
+// The job as it is if it runs, or else with data parallelism alone, which divides any number of devices.
+Sources with_dividing_layout(const Sources& sources);
+
+}  // namespace memplan
