@@ -34,7 +34,7 @@ sanitize: tools
 	cmake --build build-sanitize --target memplan
 	MEMPLAN_BUILD=build-sanitize ASAN_OPTIONS=exitcode=9 UBSAN_OPTIONS=exitcode=9 $(PYTHON) -m pytest -q \
 	  tests/test_properties.py tests/test_inputs.py tests/test_hub.py tests/test_commands_and_adapters.py \
-	  tests/test_diagnose.py tests/test_lengths.py -k "not real_trainers and not larger_batch and not founding"
+	  tests/test_diagnose.py
 
 fuzz: all
 	scripts/fuzz.sh

@@ -15,6 +15,7 @@ LORA = "examples/llama3-lora.yaml"
 FULL = "examples/qwen3-full.yaml"
 LARGE = "model_name_or_path=Llama-3.1-70B"
 LATE_OOM = "tests/data/late-oom.yaml --device l40s --device-memory 47.38 --devices 3"
+MEGATRON = "examples/llama3-megatron.yaml --device h100-sxm"
 ZERO3 = "deepspeed=ds_z3_config.json"
 RUNS = {"devices": 30, "check": 15, "plan": 7, "compare": 3}
 COMMANDS = {
@@ -27,6 +28,9 @@ COMMANDS = {
     "`check` Qwen3.5-27B LoRA, ZeRO-3 on 3 × l40s": f"check {LATE_OOM}",
     "`check` DeepSeek-V3 in full, ZeRO-3 on 1,024 × h200": f"check {FULL} model_name_or_path=DeepSeek-V3 {ZERO3} "
     "per_device_train_batch_size=1 --device h200 --devices 1024",
+    "`check` Llama-3.1-405B on Megatron, on 16,384 × h100-sxm": f"check {MEGATRON} --devices 16384",
+    "The same on 128": f"check {MEGATRON} --devices 128",
+    "`plan` across layouts for the 16,384": f"plan {MEGATRON} --devices 16384",
     "`plan` 8B LoRA on a100-80gb": f"plan {LORA} --device a100-80gb",
     "`plan` 8B in full on 8 × a100-80gb": f"plan {FULL} --device a100-80gb --devices 8",
     "`plan` 32B in full on 8 × ascend-910b1, with a shorter cutoff": "plan examples/ascend-offload.yaml "

@@ -55,7 +55,8 @@ void add_job_options(CLI::App& command, Request& request) {
                      "RAM of a node (default: not judged)");
   add_number<Count>(command, "--tokens", request.tokens, 1, kLongestSample,
                     "Length of every sample (default: the worst batch)");
-  command.add_option("--accelerate", request.accelerate, "The config of `accelerate launch`, for FSDP or DeepSpeed")->type_name("FILE");
+  command.add_option("--accelerate", request.accelerate, "The config of `accelerate launch`, for FSDP or DeepSpeed")
+      ->type_name("FILE");
   command.add_option("--lengths", request.lengths, "The dataset's lengths, from `python -m memplan.lengths`")
       ->type_name("FILE");
   add_number<Count>(command, "--image-size", request.media.image_side, 1, kLargestImageSide,
@@ -97,7 +98,10 @@ void add_allow_option(CLI::App& command, Wishes& wishes, const std::vector<std::
     wishes.allows_fsdp = has("fsdp");
     wishes.allows_megatron = has("megatron");
   };
-  command.add_option_function<std::vector<std::string>>("--allow", allow, help)->check(CLI::IsMember(choices))->delimiter(',')->allow_extra_args(false);
+  command.add_option_function<std::vector<std::string>>("--allow", allow, help)
+      ->check(CLI::IsMember(choices))
+      ->delimiter(',')
+      ->allow_extra_args(false);
 }
 
 void add_plan_options(CLI::App& command, Options& options) {
@@ -110,7 +114,8 @@ void add_plan_options(CLI::App& command, Options& options) {
                                         "The fastest plan (default), the longest cutoff, or the fewest edits")
       ->check(CLI::IsMember({"speed", "length", "change"}));
   add_keep_option(command, wishes);
-  add_allow_option(command, wishes, {"optimizer", "lora", "quantization", "fsdp", "megatron"}, "8-bit AdamW, LoRA and 4-bit weights, which change what is learned; other back ends");
+  add_allow_option(command, wishes, {"optimizer", "lora", "quantization", "fsdp", "megatron"},
+                   "8-bit AdamW, LoRA and 4-bit weights, which change what is learned; other back ends");
   command.add_option("--out", options.out, "Write train.yaml, launch.sh and the back end's config to this folder")
       ->type_name("DIR");
   command

@@ -154,8 +154,7 @@ Diagnosis diagnose(const LogFacts& log, Request request) {
     if (!knows_size)
       diagnosis.advice.emplace_back("the log does not give the device's size; --device adds the smallest fix");
   }
-  if (!knows_ranks)
-    diagnosis.evidence.emplace_back("the job was taken to run on one device; --devices says otherwise");
+  if (!knows_ranks) diagnosis.evidence.emplace_back("the job was taken to run on one device; --devices says otherwise");
   for (const Warning& warning : report.scenario.warnings) {
     if (warning.id == "quantization_inactive" || warning.id == "eval_batch_default" ||
         warning.id == "zero3_pending_gradients")

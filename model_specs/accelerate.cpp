@@ -17,7 +17,8 @@ Document read_accelerate(const std::string& path, Warnings& warnings) {
   config.choice("distributed_type", {"no", "NO", "MULTI_GPU", "MULTI_NPU", "FSDP", "DEEPSPEED"});
   check_keys(config, "accelerate", warnings);
   check_keys(config.section("deepspeed_config"), "accelerate_deepspeed", warnings);
-  if (const Fields dynamo = config.section("dynamo_config"); dynamo.is_active("dynamo_backend") && lowercase(dynamo.text("dynamo_backend")) != "no") {
+  if (const Fields dynamo = config.section("dynamo_config");
+      dynamo.is_active("dynamo_backend") && lowercase(dynamo.text("dynamo_backend")) != "no") {
     dynamo.fail("dynamo_backend", "torch.compile is not modelled; leave it out");
   }
   return document;
@@ -32,7 +33,8 @@ std::optional<Document> deepspeed_of(const Document& accelerate, Warnings& warni
   const Fields top(accelerate);
   if (top.text("distributed_type") != "DEEPSPEED") return std::nullopt;
   const Fields keys = top.section("deepspeed_config");
-  std::optional<Document> config = find_deepspeed(keys, std::filesystem::path(accelerate.source()).parent_path(), warnings, "deepspeed_config_file");
+  std::optional<Document> config =
+      find_deepspeed(keys, std::filesystem::path(accelerate.source()).parent_path(), warnings, "deepspeed_config_file");
   if (!config) {
     Json zero = {{"stage", keys.count("zero_stage", 2, {0, 3})}};
     for (const std::string part : {"offload_optimizer", "offload_param"}) {
@@ -45,7 +47,8 @@ std::optional<Document> deepspeed_of(const Document& accelerate, Warnings& warni
     root["zero_optimization"] = zero;
     config.emplace(root, accelerate.source());
   }
-  if (Fields(*config).section("zero_optimization").count("stage", 0, {0, 3}) == 3 && !keys.flag("zero3_init_flag", true)) {
+  if (Fields(*config).section("zero_optimization").count("stage", 0, {0, 3}) == 3 &&
+      !keys.flag("zero3_init_flag", true)) {
     keys.fail("zero3_init_flag", "loading the whole model before ZeRO-3 shards it is not modelled; set it to true");
   }
   return config;

@@ -96,7 +96,8 @@ struct FusedKernels {
   bool is_megatrons = false;
   bool recomputes_attention = false;
   bool context_swaps_heads = false;  // Ulysses; else keys and values go round a ring
-  bool gathers_all_tokens = false;   // to every expert's rank; else each gets its own
+  bool runs_experts_in_turn = false;
+  bool gathers_all_tokens = false;  // to every expert's rank; else each gets its own
   Loss loss = Loss::transformers;
 };
 

@@ -1,16 +1,16 @@
 #include "model_specs/deepspeed.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "model_specs/fields.hpp"
 #include "model_specs/job.hpp"
 #include "model_specs/keys.hpp"
 #include "model_specs/text.hpp"
-#include <numeric>
-#include <fmt/ranges.h>
 
 namespace memplan {
 namespace {
@@ -108,7 +108,8 @@ Count read_tensor_ranks(const Fields& section, const ModelSpec& model, Count ran
   }
   const Count size = std::max<Count>(section.count("autotp_size", 1, {0, ranks * 1024}), 1);
   if (size == 1) return 1;
-  if (model.experts || model.vision || model.delta_rule || model.has_own_code || model.projections != Projections::separate) {
+  if (model.experts || model.vision || model.delta_rule || model.has_own_code ||
+      model.projections != Projections::separate) {
     section.fail("autotp_size", "modelled only for dense text models with separate projections; use ZeRO-3");
   }
   const Count common = std::gcd(ranks, model.kv_heads);
@@ -117,7 +118,8 @@ Count read_tensor_ranks(const Fields& section, const ModelSpec& model, Count ran
   for (Count other = 1; other <= common; ++other) {
     if (common % other == 0) dividing.push_back(other);
   }
-  section.fail("autotp_size", fmt::format("does not divide both the {} key-value heads and the {} devices; use {}", model.kv_heads, ranks, fmt::join(dividing, ", ")));
+  section.fail("autotp_size", fmt::format("does not divide both the {} key-value heads and the {} devices; use {}",
+                                          model.kv_heads, ranks, fmt::join(dividing, ", ")));
 }
 
 bool names_optimizer(const Fields& top) {
@@ -165,7 +167,8 @@ Document stock_deepspeed(int stage, bool offloads) {
           fmt::format("ds_z{}{}_config.json", stage, offloads ? "_offload" : "")};
 }
 
-std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings, const char* key) {
+std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings,
+                                       const char* key) {
   if (train.is_section(key)) return train.section_as_document(key);
   const std::string path = train.text(key);
   if (path.empty()) return std::nullopt;
@@ -192,7 +195,8 @@ DeepSpeed read_deepspeed(const Document& document, const Job& job, const ModelSp
   DeepSpeed config;
   config.stage = static_cast<int>(zero.count("stage", 0, {0, 3}));
   config.tensor_ranks = read_tensor_ranks(top.section("tensor_parallel"), model, ranks);
-  if (config.tensor_ranks > 1 && config.stage == 3) zero.fail("stage", "DeepSpeed refuses it with tensor_parallel; use stage 2");
+  if (config.tensor_ranks > 1 && config.stage == 3)
+    zero.fail("stage", "DeepSpeed refuses it with tensor_parallel; use stage 2");
   check_agreement(top, job, ranks / config.tensor_ranks);
   if (config.stage == 3 && job.is_pure_bf16) zero.fail("stage", "LLaMA-Factory refuses it with pure_bf16; use stage 2");
   if (job.is_pure_bf16 && !job.half_precision) {

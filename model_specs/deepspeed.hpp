@@ -53,7 +53,8 @@ struct DeepSpeed {
 
 // The config that the `deepspeed` key names or holds. A path is tried from the working folder, then from the config's
 // folder, and last as the name of one of LLaMA-Factory's stock files.
-std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings, const char* key = "deepspeed");
+std::optional<Document> find_deepspeed(const Fields& train, const std::string& config_folder, Warnings& warnings,
+                                       const char* key = "deepspeed");
 
 // With the same settings as LLaMA-Factory's example of that kind. `offloads` is all that the stage can offload.
 Document stock_deepspeed(int stage, bool offloads);

@@ -80,16 +80,22 @@ Bytes overhead(const std::string& name) {
 Bytes communication_buffers(const Environment& environment, const Launch& launch, const Cluster& cluster) {
   if (cluster.ranks == 1) return 0;
   if (cluster.device.platform == Platform::cuda) {
-    return overhead(cluster.device.has_fast_link ? "nccl_nvlink" : "nccl_pcie") + launch.further_groups * overhead(cluster.device.has_fast_link ? "nccl_further_group" : "nccl_pcie");
+    return overhead(cluster.device.has_fast_link ? "nccl_nvlink" : "nccl_pcie") +
+           launch.further_groups * overhead(cluster.device.has_fast_link ? "nccl_further_group" : "nccl_pcie");
   }
-  const Count communicators = (launch.uses_deepspeed ? 2 : 1) + launch.further_groups;  // DeepSpeed clones the world's group
+  const Count communicators =
+      (launch.uses_deepspeed ? 2 : 1) + launch.further_groups;  // DeepSpeed clones the world's group
   return communicators * 2 * number_in(value_of(environment, "HCCL_BUFFSIZE", "200"), 1, 1e5, "HCCL_BUFFSIZE") * kMiB;
 }
 
 void check_names(const Environment& environment, Warnings& warnings) {
-  constexpr std::array kRead = {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF",
-                                "PYTORCH_ALLOC_CONF",      "OPTIM_TORCH",
-                                "FORCE_TORCHRUN",          "HCCL_BUFFSIZE", "USE_MCA"};
+  constexpr std::array kRead = {"PYTORCH_CUDA_ALLOC_CONF",
+                                "PYTORCH_NPU_ALLOC_CONF",
+                                "PYTORCH_ALLOC_CONF",
+                                "OPTIM_TORCH",
+                                "FORCE_TORCHRUN",
+                                "HCCL_BUFFSIZE",
+                                "USE_MCA"};
   constexpr std::array kRefused = {"PYTORCH_NO_CUDA_MEMORY_CACHING",
                                    "PYTORCH_NO_NPU_MEMORY_CACHING",
                                    "USE_KT",
@@ -124,7 +130,8 @@ void apply_environment(const Environment& environment, const Launch& launch, con
   const std::string variable = environment.contains(own_variable) ? own_variable : "PYTORCH_ALLOC_CONF";
   cluster.allocator = read_allocator(variable, value_of(environment, variable), platform);
 
-  const bool uses_torchrun = !launch.uses_accelerate && (cluster.ranks > 1 || launch.uses_deepspeed || is_enabled(environment, "FORCE_TORCHRUN", "0"));
+  const bool uses_torchrun = !launch.uses_accelerate && (cluster.ranks > 1 || launch.uses_deepspeed ||
+                                                         is_enabled(environment, "FORCE_TORCHRUN", "0"));
   if (platform == Platform::cuda && uses_torchrun && behaviour.launcher_expands_segments &&
       is_enabled(environment, "OPTIM_TORCH", "1")) {
     cluster.allocator = {.expandable_segments = true};

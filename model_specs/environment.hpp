@@ -9,7 +9,7 @@ namespace memplan {
 struct Launch {
   bool uses_deepspeed = false;
   bool uses_accelerate = false;  // in place of llamafactory-cli
-  Count further_groups = 0;  // of ranks, for model parallelism
+  Count further_groups = 0;      // of ranks, for model parallelism
 };
 
 // Sets the cluster's allocator settings, overheads and default margin from the job's environment and its launch.

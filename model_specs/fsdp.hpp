@@ -16,7 +16,7 @@ struct Fsdp {
   enum class Prefetch { none, before_gradients, after_gradients };
 
   int version = 1;
-  Count group = 1;  // the ranks that share one copy of the model
+  Count group = 1;         // the ranks that share one copy of the model
   bool is_hybrid = false;  // that is a node
   bool reshards_after_forward = true;
   bool offloads = false;
@@ -26,15 +26,16 @@ struct Fsdp {
   bool prefetches_forward = false;
   bool keeps_original_parameters = true;
   bool broadcasts_weights = true;
-  bool loads_on_host = false;      // else LLaMA-Factory first puts the whole model on each device
-  bool fills_from_rank0 = false;   // FSDP 2 shards an empty model, and then takes one parameter at a time
+  bool loads_on_host = false;     // else LLaMA-Factory first puts the whole model on each device
+  bool fills_from_rank0 = false;  // FSDP 2 shards an empty model, and then takes one parameter at a time
   bool saves_whole = true;
   bool is_launched = false;  // by accelerate, whose variables LLaMA-Factory looks at
 };
 
 // From the Trainer's `fsdp` keys, and the launcher's config for what those leave open.
-std::optional<Fsdp> read_fsdp(const Fields& train, const std::optional<Document>& accelerate, const std::optional<Document>& trainers_config,
-                              Count ranks, Count ranks_per_node, const Behaviour& behaviour, Warnings& warnings);
+std::optional<Fsdp> read_fsdp(const Fields& train, const std::optional<Document>& accelerate,
+                              const std::optional<Document>& trainers_config, Count ranks, Count ranks_per_node,
+                              const Behaviour& behaviour, Warnings& warnings);
 
 // The section or the file that `fsdp_config` names, without the prefix that its keys may have.
 std::optional<Document> find_fsdp_config(const Fields& train, const std::string& config_folder);

@@ -7,9 +7,9 @@
 #include "model_specs/deepspeed.hpp"
 #include "model_specs/device.hpp"
 #include "model_specs/dtype.hpp"
-#include "model_specs/model.hpp"
 #include "model_specs/fsdp.hpp"
 #include "model_specs/megatron.hpp"
+#include "model_specs/model.hpp"
 
 namespace memplan {
 
@@ -89,7 +89,9 @@ struct Job {
   std::optional<Megatron> megatron;
 
   int zero_stage() const { return deepspeed ? deepspeed->stage : 0; }
-  Count ranks_per_model() const { return megatron ? megatron->layout.model_ranks() : deepspeed ? deepspeed->tensor_ranks : 1; }
+  Count ranks_per_model() const {
+    return megatron ? megatron->layout.model_ranks() : deepspeed ? deepspeed->tensor_ranks : 1;
+  }
   bool takes_pairs() const { return stage == Stage::dpo || stage == Stage::rm; }
 };
 

@@ -40,6 +40,7 @@ struct Megatron {
   bool overlaps_gradients = false;
   bool overlaps_weights = false;
   bool fuses_accumulation = false;
+  bool has_fp32_gradients = true;
   bool caps_experts = false;
   std::optional<Count> recomputed_layers;  // of each chunk, if not all
 };
@@ -47,8 +48,11 @@ struct Megatron {
 // By `use_mca`, USE_MCA, or a key that only that back end takes.
 bool uses_megatron(const Fields& train, const Environment& environment);
 
+void warn_of_megatron_keys(const Fields& train, Warnings& warnings);  // in a job that does not use it
+
 // Also sets what the back end decides of the job. A layout that does not divide is refused with some that do.
-Megatron read_megatron(const Fields& train, const Fields& additional, const ModelSpec& model, Count ranks, Job& job, Warnings& warnings);
+Megatron read_megatron(const Fields& train, const Fields& additional, const ModelSpec& model, Count ranks, Job& job,
+                       Warnings& warnings);
 
 // Why the layout does not suit the model or the ranks, starting with the key to blame; empty if it does.
 std::string misfit_of(const ParallelLayout& layout, const ModelSpec& model, Count ranks, Count accumulation);

@@ -104,8 +104,7 @@ void read_launcher(const std::vector<Flag>& flags, PastedCommand& command) {
     }
     if (name == "config_file") command.accelerate = value;
     if (name.starts_with("fsdp_") || name == "use_fsdp" || name == "use_deepspeed" || name == "mixed_precision") {
-      throw InputError(
-          fmt::format("--{}: accelerate's flags are not read; put the same in its config file", name));
+      throw InputError(fmt::format("--{}: accelerate's flags are not read; put the same in its config file", name));
     }
   }
   if (ranks) command.devices_per_node = ceil_div(*ranks, command.nodes);

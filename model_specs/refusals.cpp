@@ -84,8 +84,10 @@ void refuse_for_deepspeed(const Fields& train, const Scenario& scenario, const D
   if (config.names_optimizer && job.reference == Reference::copy) {
     train.fail("deepspeed", "its optimizer section would be applied to the reference model too; remove the section");
   }
-  if (config.tensor_ranks > 1 && (job.tuning == Tuning::lora || job.reference == Reference::copy || job.stage == Stage::rm)) {
-    train.fail("deepspeed", "tensor_parallel is not modelled with adapters, a reference model or a value head; use ZeRO alone");
+  if (config.tensor_ranks > 1 &&
+      (job.tuning == Tuning::lora || job.reference == Reference::copy || job.stage == Stage::rm)) {
+    train.fail("deepspeed",
+               "tensor_parallel is not modelled with adapters, a reference model or a value head; use ZeRO alone");
   }
   if (config.stage < 3) return;
   if (scenario.model.family == "deepseek_v2") {
@@ -106,20 +108,27 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
   const Job& job = scenario.job;
   const Quantization& weights = scenario.model.quantization;
   if (job.deepspeed || job.megatron) throw InputError("FSDP does not go together with DeepSpeed or Megatron; keep one");
-  if (job.stage == Stage::rm || job.stage == Stage::chat) train.fail("stage", "a reward model or a chat under FSDP is not modelled; use DeepSpeed");
+  if (job.stage == Stage::rm || job.stage == Stage::chat)
+    train.fail("stage", "a reward model or a chat under FSDP is not modelled; use DeepSpeed");
   if (weights.packs() && (weights.method != Method::bnb4 || fsdp.version == 2)) {
-    train.fail(weights.is_bitsandbytes() ? "quantization_bit" : "model_name_or_path", "of quantized weights, only quantization_bit: 4 under FSDP 1 is modelled");
+    train.fail(weights.is_bitsandbytes() ? "quantization_bit" : "model_name_or_path",
+               "of quantized weights, only quantization_bit: 4 under FSDP 1 is modelled");
   }
   const bool is_torchs = job.optimizer <= OptimizerKind::fused_adamw || job.optimizer == OptimizerKind::sgd;
   if (!is_torchs && (fsdp.version == 2 || job.tuning != Tuning::lora || job.optimizer == OptimizerKind::adafactor)) {
     train.fail("optim", "not modelled on these shards; use adamw_torch");
   }
   if (job.lora.is_dora || !job.lora.whole_modules.empty() || job.merged_adapter) {
-    train.fail(job.lora.is_dora ? "use_dora" : job.merged_adapter ? "adapter_name_or_path" : "additional_target", "not modelled under FSDP; use DeepSpeed");
+    train.fail(job.lora.is_dora     ? "use_dora"
+               : job.merged_adapter ? "adapter_name_or_path"
+                                    : "additional_target",
+               "not modelled under FSDP; use DeepSpeed");
   }
   if (fsdp.version == 1) return;
-  if (!scenario.stack.behaviour.has_fsdp2) throw InputError("--stack: FSDP 2 needs torch 2.6 and accelerate 1.6; use newer ones, or fsdp_version: 1");
-  if (fsdp.wrapping == Fsdp::Wrapping::by_size) throw InputError("min_num_params: wrapping by size is not modelled for FSDP 2; wrap the layers");
+  if (!scenario.stack.behaviour.has_fsdp2)
+    throw InputError("--stack: FSDP 2 needs torch 2.6 and accelerate 1.6; use newer ones, or fsdp_version: 1");
+  if (fsdp.wrapping == Fsdp::Wrapping::by_size)
+    throw InputError("min_num_params: wrapping by size is not modelled for FSDP 2; wrap the layers");
 }
 
 }  // namespace

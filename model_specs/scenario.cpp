@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "model_specs/accelerate.hpp"
 #include "model_specs/adapter.hpp"
 #include "model_specs/environment.hpp"
 #include "model_specs/fields.hpp"
@@ -15,7 +16,6 @@
 #include "model_specs/refusals.hpp"
 #include "model_specs/text.hpp"
 #include "model_specs/text_stream.hpp"
-#include "model_specs/accelerate.hpp"
 
 namespace memplan {
 namespace {
@@ -75,7 +75,9 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const Scenario& scenar
   if (model.family == "qwen") {
     model.dtype = dtype;
   } else if (!scenario.stack.behaviour.loads_checkpoint_dtype) {
-    model.dtype = (job.zero_stage() == 3 || (job.fsdp && job.fsdp->loads_on_host)) && !model.quantization.packs() ? DType::fp32 : dtype;
+    const bool fsdp_hides_dtype =
+        job.fsdp && job.fsdp->loads_on_host && !scenario.stack.behaviour.names_dtype_under_fsdp;
+    model.dtype = (job.zero_stage() == 3 || fsdp_hides_dtype) && !model.quantization.packs() ? DType::fp32 : dtype;
   }
   if (!job.uses_liger) model.liger = {};
   if (job.stage > Stage::pt) model.liger.cross_entropy = std::exchange(model.liger.loss, false);
@@ -89,10 +91,13 @@ ModelSpec quantized_as_asked(ModelSpec model, const Fields& train, const char* k
 
 // Each kind of parallelism talks through a communicator of its own.
 Count further_groups(const Job& job, const Cluster& cluster) {
-  const auto count = [](std::initializer_list<Count> sizes) { return std::ranges::count_if(sizes, [](Count size) { return size > 1; }); };
+  const auto count = [](std::initializer_list<Count> sizes) {
+    return std::ranges::count_if(sizes, [](Count size) { return size > 1; });
+  };
   if (job.megatron) {
     const ParallelLayout& layout = job.megatron->layout;
-    return count({layout.tensor, layout.pipeline, layout.context, layout.experts, cluster.ranks / (layout.tensor * layout.pipeline)});
+    return count({layout.tensor, layout.pipeline, layout.context, layout.experts,
+                  cluster.ranks / (layout.tensor * layout.pipeline)});
   }
   const bool is_hybrid = job.fsdp && job.fsdp->is_hybrid && cluster.nodes > 1;
   return is_hybrid ? 2 : count({job.ranks_per_model()});
@@ -107,7 +112,10 @@ FusedKernels v1_kernels(const Fields& train, const ModelSpec& model, const Devic
   }
   const std::string& family = model.family;
   const bool is_qwen3 = family.starts_with("qwen3");
-  return {.norms = true, .rotary = is_qwen3, .swiglu = !model.has_own_code && !family.starts_with("qwen3_5") && family != "mistral" && family != "qwen2_vl" && family != "gemma",
+  return {.norms = true,
+          .rotary = is_qwen3,
+          .swiglu = !model.has_own_code && !family.starts_with("qwen3_5") && family != "mistral" &&
+                    family != "qwen2_vl" && family != "gemma",
           .experts = family == "qwen3_moe" || family == "qwen3_vl_moe"};
 }
 
@@ -193,7 +201,8 @@ Sources read_sources(const Request& request) {
   if (request.margin_gib) sources.margin = from_gib(*request.margin_gib);
   sources.data = read_lengths(request, train, sources.model);
   sources.files = {request.config, request.device, request.lengths, sources.model.source};
-  for (const std::optional<Document>& document : {sources.deepspeed, sources.adapter, sources.accelerate, sources.fsdp_config, sources.additional_configs}) {
+  for (const std::optional<Document>& document :
+       {sources.deepspeed, sources.adapter, sources.accelerate, sources.fsdp_config, sources.additional_configs}) {
     if (document) sources.files.push_back(document->source());
   }
   if (sources.reference) sources.files.push_back(sources.reference->source);
@@ -219,13 +228,16 @@ Scenario resolve(const Sources& sources) {
       job.packs = true;
       if (scenario.tokens) scenario.tokens = std::max(*scenario.tokens, job.cutoff);
     }
+  } else {
+    warn_of_megatron_keys(train, scenario.warnings);
   }
   if (sources.deepspeed) {
-    job.deepspeed =
-        read_deepspeed(*sources.deepspeed, job, sources.model, cluster.ranks, behaviour, scenario.warnings);
+    job.deepspeed = read_deepspeed(*sources.deepspeed, job, sources.model, cluster.ranks, behaviour, scenario.warnings);
   }
-  job.fsdp = read_fsdp(train, sources.accelerate, sources.fsdp_config, cluster.ranks, cluster.ranks_per_node(), behaviour, scenario.warnings);
-  if (job.fsdp && job.fsdp->version == 2 && job.fsdp->is_launched && job.checkpointing == Checkpointing::reentrant) {
+  job.fsdp = read_fsdp(train, sources.accelerate, sources.fsdp_config, cluster.ranks, cluster.ranks_per_node(),
+                       behaviour, scenario.warnings);
+  if (job.fsdp && job.fsdp->version == 2 && job.fsdp->is_launched && behaviour.fsdp2_forbids_reentry &&
+      job.checkpointing == Checkpointing::reentrant) {
     job.checkpointing = Checkpointing::non_reentrant;
   }
   scenario.model = as_loaded(quantized_as_asked(sources.model, train, "quantization_bit"), train, scenario);
@@ -244,7 +256,9 @@ Scenario resolve(const Sources& sources) {
                                  "this is transformers' DeepSeek; with trust_remote_code, a checkpoint's own code may "
                                  "run instead and need more"});
   }
-  apply_environment(sources.environment, {job.deepspeed.has_value(), sources.accelerate.has_value(), further_groups(job, cluster)}, behaviour, cluster, scenario.warnings);
+  apply_environment(sources.environment,
+                    {job.deepspeed.has_value(), sources.accelerate.has_value(), further_groups(job, cluster)},
+                    behaviour, cluster, scenario.warnings);
   if (sources.margin) cluster.margin = *sources.margin;
   if (cluster.device.total_is_assumed) {
     scenario.warnings.push_back(

@@ -72,7 +72,7 @@ struct Scenario {
   Schedule schedule;                    // read only then
 
   Count data_ranks() const { return cluster.ranks / job.ranks_per_model(); }  // that get batches of their own
-  Count longest_sample() const;  // of those that it trains on
+  Count longest_sample() const;                                               // of those that it trains on
   // The limit on a sample's length with these batches, which keeps every byte count within 64 bits.
   Count longest_supported() const;
 };

@@ -123,6 +123,7 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
 
       .has_fsdp2 = since("torch", {2, 6}) && since("accelerate", {1, 6}),
       .fsdp2_reshards_root = since("torch", {2, 8}),
+      .fsdp2_autocasts = !since("accelerate", {1, 8}),
       .fsdp2_widens_frozen = !since("accelerate", {1, 13}),
       .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
@@ -132,6 +133,8 @@ Behaviour behaviour_of(const std::map<std::string, std::string>& versions, const
       .has_linear_attention_kernels = versions.contains("flash-linear-attention"),
 
       .loads_checkpoint_dtype = since("llamafactory", {0, 9, 4}),
+      .fsdp2_forbids_reentry = since("llamafactory", {0, 9, 4}),
+      .names_dtype_under_fsdp = since("llamafactory", {0, 9, 3}),
       .checkpoints_frozen_layers = !since("llamafactory", {0, 9, 2}),
       .backward_reaches_embeddings = !since("llamafactory", {0, 7}),
       .checkpoints_mask_gradients = !since("llamafactory", {0, 9, 2}),

@@ -42,8 +42,8 @@ struct Behaviour {
   bool resumes_with_saved_batch = false;
   bool flash_attention_crashes = false;
   bool flash_misreads_3d_positions = false;  // as three packed samples, unless LLaMA-Factory flattens them
-  bool trainer_announces_fsdp = false;  // to the loader, without accelerate's launcher
-  bool fsdp_unloads_quantized = false;  // to the host, as each weight is quantized
+  bool trainer_announces_fsdp = false;       // to the loader, without accelerate's launcher
+  bool fsdp_unloads_quantized = false;       // to the host, as each weight is quantized
   bool layers_checkpoint_themselves = true;  // so that FSDP 1 wraps the checkpoint, and not the other way round
   bool seeds_each_epoch = true;
   bool reads_data_seed = true;
@@ -60,6 +60,7 @@ struct Behaviour {
   bool fsdp2_reshards_root = true;
 
   // accelerate
+  bool fsdp2_autocasts = false;
   bool fsdp2_widens_frozen = true;
   bool fsdp2_defers_reduction = false;  // to a step's last micro-batch
 
@@ -73,6 +74,8 @@ struct Behaviour {
 
   // LLaMA-Factory
   bool loads_checkpoint_dtype = true;
+  bool fsdp2_forbids_reentry = true;  // in checkpointing
+  bool names_dtype_under_fsdp = true;
   bool checkpoints_frozen_layers = false;
   bool backward_reaches_embeddings = false;  // under checkpointing, through frozen layers too
   bool checkpoints_mask_gradients = false;

@@ -125,11 +125,13 @@ std::vector<Sharding> Choices::fsdp_shardings() const {
   std::vector<Sharding> found;
   if (job().fsdp) found.push_back(own_.sharding);
   if (job().resumes || pins_.holds("fsdp") || (scenario_.cluster.ranks == 1 && !job().fsdp)) return found;
-  for (const auto& [version, stage, offloads] : {std::tuple{2, 2, false}, {1, 2, false}, {2, 3, false}, {1, 3, false}, {1, 3, true}}) {
+  for (const auto& [version, stage, offloads] :
+       {std::tuple{2, 2, false}, {1, 2, false}, {2, 3, false}, {1, 3, false}, {1, 3, true}}) {
     const Sharding sharding{stage, offloads, offloads, true, false, version};
     Sources sources = base_;
     set_sharding(sources, sharding);
-    if (sharding != own_.sharding && pins_.allow(base_, sources) && runs(sources) && can_be_built(resolve(sources))) found.push_back(sharding);
+    if (sharding != own_.sharding && pins_.allow(base_, sources) && runs(sources) && can_be_built(resolve(sources)))
+      found.push_back(sharding);
   }
   return found;
 }
@@ -250,7 +252,9 @@ double Choices::cost(const Candidate& candidate, double step_seconds, bool needs
   const Sharding& sharding = candidate.sharding;
   const bool adds_liger = candidate.uses_liger != own_.uses_liger;
   const double edits = count(
-      {sharding.stage != own_.sharding.stage, sharding.fsdp_version != own_.sharding.fsdp_version, sharding.is_as_given != own_.sharding.is_as_given, sharding.offloads_optimizer != own_.sharding.offloads_optimizer,
+      {sharding.stage != own_.sharding.stage, sharding.fsdp_version != own_.sharding.fsdp_version,
+       sharding.is_as_given != own_.sharding.is_as_given,
+       sharding.offloads_optimizer != own_.sharding.offloads_optimizer,
        sharding.offloads_parameters != own_.sharding.offloads_parameters,
        sharding.offloads_optimizer &&
            (sharding.pins_memory != own_.sharding.pins_memory || sharding.uses_nvme != own_.sharding.uses_nvme),

@@ -8,9 +8,9 @@
 #include <mutex>
 #include <thread>
 
-#include "planner/reach.hpp"
-#include "planner/layouts.hpp"
 #include "model_specs/fields.hpp"
+#include "planner/layouts.hpp"
+#include "planner/reach.hpp"
 
 namespace memplan {
 namespace {
@@ -77,7 +77,9 @@ void check_job(const Sources& sources, const Wishes& wishes, const Market& marke
 
 std::vector<Option> compare(const Sources& sources, const Wishes& wishes, const Market& market,
                             const Progress& progress) {
-  const Count fewest = sources.deepspeed ? Fields(*sources.deepspeed).section("tensor_parallel").count("autotp_size", 1, {0, kMostRanks}) : 1;
+  const Count fewest =
+      sources.deepspeed ? Fields(*sources.deepspeed).section("tensor_parallel").count("autotp_size", 1, {0, kMostRanks})
+                        : 1;
   const Sources job = market.finds_fewest ? on_devices(sources, std::max<Count>(fewest, 1)) : sources;
   check_job(market.finds_fewest ? with_dividing_layout(job) : job, wishes, market);
   std::vector<Option> options(market.offers.size());

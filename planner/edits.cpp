@@ -44,7 +44,8 @@ void set_fsdp(Sources& sources, const Sharding& sharding) {
   const bool is_first = sharding.fsdp_version == 1;
   Json section = fsdp_section(sources);
   if (section.value("fsdp_version", Json(1)) != sharding.fsdp_version) {
-    section = {{"fsdp_version", sharding.fsdp_version}, {"fsdp_state_dict_type", section.value("fsdp_state_dict_type", Json("FULL_STATE_DICT"))}};
+    section = {{"fsdp_version", sharding.fsdp_version},
+               {"fsdp_state_dict_type", section.value("fsdp_state_dict_type", Json("FULL_STATE_DICT"))}};
   }
   if (is_first) {
     section.emplace("fsdp_backward_prefetch", "BACKWARD_PRE");
@@ -53,8 +54,11 @@ void set_fsdp(Sources& sources, const Sharding& sharding) {
   } else {
     section["fsdp_reshard_after_forward"] = sharding.stage == 3;
   }
-  section.update({{"fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"}, {"fsdp_cpu_ram_efficient_loading", true}, {"fsdp_offload_params", sharding.offloads_parameters}});
-  Document config = sources.accelerate.value_or(Document({{"compute_environment", "LOCAL_MACHINE"}}, "accelerate.yaml"));
+  section.update({{"fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"},
+                  {"fsdp_cpu_ram_efficient_loading", true},
+                  {"fsdp_offload_params", sharding.offloads_parameters}});
+  Document config =
+      sources.accelerate.value_or(Document({{"compute_environment", "LOCAL_MACHINE"}}, "accelerate.yaml"));
   config.set("distributed_type", "FSDP");
   config.set("fsdp_config", section);
   config.erase("deepspeed_config");
@@ -80,8 +84,10 @@ void let_trainer_size_batches(Sources& sources) {
 
 Sharding sharding_of(const Job& job) {
   if (const std::optional<Fsdp>& fsdp = job.fsdp) {
-    const bool is_usual = fsdp->loads_on_host && fsdp->wrapping == Fsdp::Wrapping::by_layer && !fsdp->is_hybrid && fsdp->group > 1;
-    return {fsdp->reshards_after_forward ? 3 : 2, fsdp->offloads, fsdp->offloads, true, false, fsdp->version, !is_usual};
+    const bool is_usual =
+        fsdp->loads_on_host && fsdp->wrapping == Fsdp::Wrapping::by_layer && !fsdp->is_hybrid && fsdp->group > 1;
+    return {
+        fsdp->reshards_after_forward ? 3 : 2, fsdp->offloads, fsdp->offloads, true, false, fsdp->version, !is_usual};
   }
   if (!job.deepspeed) return {};
   const Offload& optimizer = job.deepspeed->optimizer_offload;
@@ -112,7 +118,10 @@ Sources runnable(Sources sources, const Job& job) {
   }
   let_trainer_size_batches(sources);
   // The plan names its DeepSpeed file in the training config, and has no use for accelerate's launcher then.
-  if (!job.fsdp) sources.accelerate.reset();
+  if (sources.accelerate && !job.fsdp) {
+    sources.accelerate.reset();
+    sources.environment["OPTIM_TORCH"] = "0";  // so that the allocator stays as it was
+  }
   if (job.megatron) sources.environment["USE_MCA"] = "1";
   return sources;
 }

@@ -16,7 +16,7 @@ struct Sharding {
   bool offloads_parameters = false;
   bool pins_memory = true;
   bool uses_nvme = false;
-  int fsdp_version = 0;  // if it is FSDP; then `stage` is 3 if it reshards after forward, and else 2
+  int fsdp_version = 0;      // if it is FSDP; then `stage` is 3 if it reshards after forward, and else 2
   bool is_as_given = false;  // FSDP's other settings too
 
   bool operator==(const Sharding&) const = default;

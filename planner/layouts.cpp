@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "model_specs/fields.hpp"
 #include "planner/edits.hpp"
@@ -51,7 +51,9 @@ void set_layout(Sources& sources, const ParallelLayout& layout) {
   set_key(sources, "sequence_parallel", layout.splits_sequence, false);
   set_key(sources, "account_for_embedding_in_pipeline_split", layout.embedding_counts_as_layer, false);
   set_key(sources, "account_for_loss_in_pipeline_split", layout.loss_counts_as_layer, false);
-  for (const char* key : {"expert_tensor_parallel_size", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"}) set_key(sources, key, {}, {});
+  for (const char* key :
+       {"expert_tensor_parallel_size", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"})
+    set_key(sources, key, {}, {});
 }
 
 void set_recomputation(Sources& sources, bool recomputes) {
@@ -62,23 +64,31 @@ void set_recomputation(Sources& sources, bool recomputes) {
 // With the settings of LLaMA-Factory's examples, which change nothing that is learned.
 Sources on_megatron(Sources sources, const Pins& pins) {
   if (!uses_megatron(Fields(sources.train), sources.environment)) {
-    for (const char* key : {"deepspeed", "fsdp", "fsdp_config", "enable_liger_kernel", "use_liger_kernel"}) sources.train.erase(key);
+    for (const char* key : {"deepspeed", "fsdp", "fsdp_config", "enable_liger_kernel", "use_liger_kernel"})
+      sources.train.erase(key);
     sources.deepspeed.reset();
     sources.accelerate.reset();
-    for (const char* key : {"apply_rope_fusion", "overlap_grad_reduce", "overlap_param_gather"}) sources.train.set(key, true);
+    for (const char* key : {"apply_rope_fusion", "overlap_grad_reduce", "overlap_param_gather"})
+      sources.train.set(key, true);
   }
   sources.environment["USE_MCA"] = "1";
   for (const char* key : {"use_distributed_optimizer", "bias_activation_fusion"}) {
     if (!pins.holds(key)) set_key(sources, key, true, false);
   }
-  if (sources.model.experts && !pins.holds("moe_token_dispatcher_type")) set_key(sources, "moe_token_dispatcher_type", "alltoall", {});
+  if (!sources.model.experts) return sources;
+  if (!pins.holds("moe_grouped_gemm")) set_key(sources, "moe_grouped_gemm", true, false);
+  if (!pins.holds("moe_token_dispatcher_type")) set_key(sources, "moe_token_dispatcher_type", "alltoall", {});
   return sources;
 }
 
 class LayoutSearch {
  public:
   LayoutSearch(const Sources& given, const Wishes& wishes)
-      : given_(given), scenario_(resolve(given)), wishes_(wishes), pins_(wishes.kept, scenario_), base_(on_megatron(given, pins_)),
+      : given_(given),
+        scenario_(resolve(given)),
+        wishes_(wishes),
+        pins_(wishes.kept, scenario_),
+        base_(on_megatron(given, pins_)),
         global_batch_(scenario_.job.batch * scenario_.job.accumulation * scenario_.data_ranks()) {}
 
   std::vector<LaidOut> best(std::size_t wanted) {
@@ -87,7 +97,9 @@ class LayoutSearch {
     std::vector<Way> ways = scenario_.job.resumes ? std::vector<Way>() : all_ways();
     std::ranges::stable_sort(ways, {}, &Way::least_seconds);
     for (const Way& way : ways) {
-      const bool is_beaten = found.size() >= wanted && std::log(way.least_seconds) >= std::next(found.begin(), static_cast<std::ptrdiff_t>(wanted) - 1)->first;
+      const bool is_beaten =
+          found.size() >= wanted &&
+          std::log(way.least_seconds) >= std::next(found.begin(), static_cast<std::ptrdiff_t>(wanted) - 1)->first;
       if (is_beaten) break;
       for (const bool recomputes : {false, true}) {
         const std::optional<Sources> sources = sources_of(way, recomputes);
@@ -103,15 +115,19 @@ class LayoutSearch {
 
  private:
   // Keeps the best of those that are split alike. Returns whether it fits.
-  bool consider(Sources sources, const ParallelLayout& layout, std::multimap<double, std::pair<ParallelLayout, LaidOut>>& found) const {
+  bool consider(Sources sources, const ParallelLayout& layout,
+                std::multimap<double, std::pair<ParallelLayout, LaidOut>>& found) const {
     const auto edits = static_cast<double>(changes_between(given_, sources).size());
     if (edits > 0 && !pins_.holds("PYTORCH_ALLOC_CONF")) expand_segments(sources);
     const Scenario scenario = resolve(sources);
     if (!try_out(scenario).fits) return false;
     const double seconds = simulate_speed(scenario).step_seconds;
     const double cost = std::log(seconds) + edits * (wishes_.goal == Goal::change ? kForAnEditToAvoid : kForAnEdit);
-    const auto split = [](const ParallelLayout& of) { return std::tuple(of.tensor, of.pipeline, of.context, of.experts); };
-    const auto alike = std::ranges::find(found, split(layout), [&](const auto& entry) { return split(entry.second.first); });
+    const auto split = [](const ParallelLayout& of) {
+      return std::tuple(of.tensor, of.pipeline, of.context, of.experts);
+    };
+    const auto alike =
+        std::ranges::find(found, split(layout), [&](const auto& entry) { return split(entry.second.first); });
     if (alike != found.end() && alike->first <= cost) return true;
     if (alike != found.end()) found.erase(alike);
     found.emplace(cost, std::pair(layout, LaidOut{sources, seconds}));
@@ -124,14 +140,16 @@ class LayoutSearch {
     set_recomputation(sources, recomputes);
     sources.train.set("per_device_train_batch_size", way.batch);
     set_key(sources, "gradient_accumulation_steps", accumulation_of(way), 1);
-    if (scenario_.job.eval_batch > way.batch && !pins_.holds("per_device_eval_batch_size")) sources.train.set("per_device_eval_batch_size", way.batch);
+    if (scenario_.job.eval_batch > way.batch && !pins_.holds("per_device_eval_batch_size"))
+      sources.train.set("per_device_eval_batch_size", way.batch);
     return keeps_pins(sources) && runs(sources) ? std::optional(sources) : std::nullopt;
   }
 
   // The accumulation follows from the layout, so a pin on the batch holds only its size.
   bool keeps_pins(const Sources& sources) const {
     return std::ranges::none_of(changes_between(given_, sources), [&](const Change& change) {
-      return change.key == "gradient_accumulation_steps" ? std::ranges::count(wishes_.kept, change.key) > 0 : pins_.holds(change.key);
+      return change.key == "gradient_accumulation_steps" ? std::ranges::count(wishes_.kept, change.key) > 0
+                                                         : pins_.holds(change.key);
     });
   }
 
@@ -154,7 +172,8 @@ class LayoutSearch {
       }
       known->second = seconds_of_layer(resolve(*sources));
     }
-    const double turns = static_cast<double>(accumulation_of(way)) + static_cast<double>(layout.pipeline - 1) / static_cast<double>(layout.chunks);
+    const double turns = static_cast<double>(accumulation_of(way)) +
+                         static_cast<double>(layout.pipeline - 1) / static_cast<double>(layout.chunks);
     return known->second * static_cast<double>(scenario_.model.layers) / static_cast<double>(layout.pipeline) * turns;
   }
 
@@ -194,13 +213,17 @@ class LayoutSearch {
     std::vector<Way> ways;
     for (ParallelLayout layout : dividing_layouts(scenario_.model, cluster.ranks, cluster.ranks_per_node())) {
       if (!states_fit(layout, parameters)) continue;
-      for (layout.context = 1; layout.context == 1 || scenario_.longest_sample() / layout.context >= kFewestTokensOfRank; layout.context *= 2) {
+      for (layout.context = 1;
+           layout.context == 1 || scenario_.longest_sample() / layout.context >= kFewestTokensOfRank;
+           layout.context *= 2) {
         for (const Count chunks : {1, 2, 4}) {
           layout.chunks = chunks;
           if (cluster.ranks % layout.model_ranks() != 0) continue;
           for (const Count batch : std::set<Count>{1, 2, 4, scenario_.job.batch}) {
             Way way{layout, batch};
-            if (accumulation_of(way) == 0 || !misfit_of(layout, scenario_.model, cluster.ranks, accumulation_of(way)).empty()) continue;
+            if (accumulation_of(way) == 0 ||
+                !misfit_of(layout, scenario_.model, cluster.ranks, accumulation_of(way)).empty())
+              continue;
             way.least_seconds = least_seconds(way);
             if (way.least_seconds > 0) ways.push_back(way);
           }
@@ -222,7 +245,8 @@ class LayoutSearch {
 }  // namespace
 
 bool may_use_megatron(const Sources& sources, const Wishes& wishes) {
-  return uses_megatron(Fields(sources.train), sources.environment) || (wishes.allows_megatron && !wishes.needs_deepspeed);
+  return uses_megatron(Fields(sources.train), sources.environment) ||
+         (wishes.allows_megatron && !wishes.needs_deepspeed);
 }
 
 std::vector<LaidOut> best_layouts(const Sources& sources, const Wishes& wishes, std::size_t wanted) {

@@ -5,9 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include "planner/explain.hpp"
+#include "planner/layouts.hpp"
+#include "planner/megatron_plans.hpp"
 #include "planner/reach.hpp"
 #include "planner/search.hpp"
-#include "planner/layouts.hpp"
 
 namespace memplan {
 namespace {
@@ -24,60 +25,6 @@ Plan finish(const Sources& given, const Sources& chosen, const Sources& expanded
     }
   }
   return describe_plan(given, expanded);
-}
-
-double seconds_of(const Plan& plan) { return plan.report.speed ? plan.report.speed->step_seconds : 0; }
-
-std::vector<Plan> megatron_plans(const Sources& given, const Sources& base, const Wishes& wishes, std::size_t wanted) {
-  std::vector<std::future<Plan>> checks;
-  for (const LaidOut& found : best_layouts(base, wishes, wanted)) checks.push_back(std::async(describe_plan, given, found.sources));
-  std::vector<Plan> plans;
-  for (std::future<Plan>& check : checks) {
-    if (Plan plan = check.get(); plan.report.verdict == Verdict::fits) plans.push_back(std::move(plan));
-  }
-  return plans;
-}
-
-// Halves the cutoff until some layout fits, and then takes the longest that one of those allows.
-std::vector<Plan> longest_on_megatron(const Sources& given, const Wishes& wishes, Count limit, std::size_t wanted) {
-  const auto with_cutoff = [&](Count cutoff) {
-    Sources resized = given;
-    set_cutoff(resized, cutoff);
-    return resized;
-  };
-  for (Count cutoff = limit; cutoff > 0; cutoff = round_cutoff(cutoff / 2)) {
-    std::vector<Plan> plans = megatron_plans(given, with_cutoff(cutoff), wishes, wanted);
-    if (plans.empty()) continue;
-    const Count safe = std::ranges::max(plans, {}, [](const Plan& plan) { return plan.report.max_tokens; }).report.max_tokens;
-    const Count longer = std::min(limit, round_cutoff(safe));
-    std::vector<Plan> stretched = longer > cutoff ? megatron_plans(given, with_cutoff(longer), wishes, wanted) : std::vector<Plan>();
-    return stretched.empty() ? plans : stretched;
-  }
-  return {};
-}
-
-Planning plan_on_megatron(const Sources& sources, const Scenario& scenario, const Wishes& wishes) {
-  constexpr std::size_t kPlans = 3;
-  const Sources given = runnable(sources, scenario.job);
-  const Count cutoff = scenario.job.cutoff;
-  Planning planning{.given = scenario};
-  if (wishes.goal == Goal::length) {
-    planning.plans = longest_on_megatron(given, wishes, std::max(cutoff, std::min(scenario.model.context_length, scenario.longest_supported())), kPlans);
-    return planning;
-  }
-  planning.plans = megatron_plans(given, given, wishes, kPlans);
-  if (!planning.plans.empty() || !scenario.job.megatron) return planning;
-  if (!scenario.job.resumes) planning.fewest_devices = fewest_devices(given, wishes, scenario.cluster.ranks + 1);
-  if (!Pins(wishes.kept, scenario).holds("cutoff_len")) planning.plans = longest_on_megatron(given, wishes, round_cutoff(cutoff - 1), kPlans);
-  return planning;
-}
-
-// Another back end comes first only if it keeps more of the job, or is clearly faster.
-bool is_better(const Plan& megatron, const Plan& other, const Wishes& wishes) {
-  constexpr double kForABackEnd = 1.1;
-  const Count longer = megatron.report.scenario.job.cutoff - other.report.scenario.job.cutoff;
-  if (longer != 0 || megatron.lossy_keys.size() != other.lossy_keys.size()) return longer > 0 || (longer == 0 && megatron.lossy_keys.size() < other.lossy_keys.size());
-  return wishes.goal != Goal::change && seconds_of(megatron) * kForABackEnd < seconds_of(other);
 }
 
 class Planner {
@@ -221,7 +168,8 @@ Planning plan(const Sources& sources, const Wishes& wishes) {
   const Scenario scenario = resolve_for_planning(sources, wishes);
   if (scenario.job.megatron) return plan_on_megatron(sources, scenario, wishes);
   Planning planning = Planner(sources, scenario, wishes).run();
-  const std::vector<Plan> others = may_use_megatron(sources, wishes) ? plan_on_megatron(sources, scenario, wishes).plans : std::vector<Plan>();
+  const std::vector<Plan> others =
+      may_use_megatron(sources, wishes) ? plan_on_megatron(sources, scenario, wishes).plans : std::vector<Plan>();
   if (others.empty()) return planning;
   const bool leads = planning.plans.empty() || is_better(others.front(), planning.plans.front(), wishes);
   planning.plans.insert(leads ? planning.plans.begin() : planning.plans.end(), others.front());

@@ -28,8 +28,11 @@ std::string exports(const Plan& plan) {
 }
 
 std::string accelerate_command(const Cluster& cluster) {
-  const char* node = R"( --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR" --main_process_port "${MASTER_PORT:-29500}")";
-  return fmt::format(R"(exec accelerate launch --config_file "$here/accelerate.yaml"{} -m llamafactory.launcher "$here/train.yaml" "$@"{})", cluster.nodes > 1 ? node : "", '\n');
+  const char* node =
+      R"( --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR" --main_process_port "${MASTER_PORT:-29500}")";
+  return fmt::format(
+      R"(exec accelerate launch --config_file "$here/accelerate.yaml"{} -m llamafactory.launcher "$here/train.yaml" "$@"{})",
+      cluster.nodes > 1 ? node : "", '\n');
 }
 
 std::string launch_script(const Plan& plan) {

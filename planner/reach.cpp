@@ -1,14 +1,14 @@
 #include "planner/reach.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
+#include "model_specs/fields.hpp"
+#include "planner/layouts.hpp"
 #include "simulator/check.hpp"
 #include "simulator/sketch.hpp"
 #include "simulator/verdict.hpp"
-#include "planner/layouts.hpp"
-#include <bit>
-#include "model_specs/fields.hpp"
 
 namespace memplan {
 namespace {
@@ -103,7 +103,9 @@ std::optional<Count> fewest_devices(const Sources& sources, const Wishes& wishes
   if (uses_megatron(Fields(sources.train), sources.environment)) {  // few other counts divide a model
     std::erase_if(counts, [](Count count) { return !std::has_single_bit(static_cast<std::uint64_t>(count)); });
   }
-  const auto is_too_few = [&](Count count) { return !anything_fits(with_dividing_layout(on_devices(sources, count)), wishes); };
+  const auto is_too_few = [&](Count count) {
+    return !anything_fits(with_dividing_layout(on_devices(sources, count)), wishes);
+  };
   auto low = counts.begin();  // few devices are the likelier answer, so the strides grow from there
   for (std::ptrdiff_t stride = 1; low != counts.end(); stride = std::max<std::ptrdiff_t>(4 * stride, 7)) {
     const auto high = low + std::min(stride, counts.end() - low) - 1;

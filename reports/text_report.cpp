@@ -17,8 +17,13 @@ constexpr Bytes kLongestBar = 24;
 
 std::string on_devices(const Report& report) {
   const Cluster& cluster = report.scenario.cluster;
-  return fmt::format("{} of {} on {}{}", gib(report.peak.allocated), gib(cluster.capacity()),
-                     cluster.ranks > 1 ? fmt::format("{} of {} × ", report.scenario.job.megatron && report.ranks.size() > 1 ? "the fullest" : "each", cluster.ranks) : "", cluster.device.name);
+  return fmt::format(
+      "{} of {} on {}{}", gib(report.peak.allocated), gib(cluster.capacity()),
+      cluster.ranks > 1
+          ? fmt::format("{} of {} × ", report.scenario.job.megatron && report.ranks.size() > 1 ? "the fullest" : "each",
+                        cluster.ranks)
+          : "",
+      cluster.device.name);
 }
 
 std::string headline(const Report& report) {
@@ -80,8 +85,11 @@ std::string ranks(const Report& report) {
   if (report.ranks.size() == 1) return "";
   std::string text;
   for (const RankPeak& peak : report.ranks) {
-    const std::string name = scenario.job.megatron ? fmt::format("stage {}, from rank {}", stage_of(peak.rank, scenario), peak.rank) : fmt::format("rank {}", peak.rank);
-    text += line("  {:26}{:>11}  in {}{}", name, gib(peak.allocated), in_words(peak.phase), peak.rank == report.peak.rank ? "  ← binds" : "");
+    const std::string name = scenario.job.megatron
+                                 ? fmt::format("stage {}, from rank {}", stage_of(peak.rank, scenario), peak.rank)
+                                 : fmt::format("rank {}", peak.rank);
+    text += line("  {:26}{:>11}  in {}{}", name, gib(peak.allocated), in_words(peak.phase),
+                 peak.rank == report.peak.rank ? "  ← binds" : "");
   }
   return line("The ranks differ; none needs more than one of these:") + text + '\n';
 }

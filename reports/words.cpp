@@ -44,15 +44,21 @@ std::string in_short(const Job& job) {
   if (const std::optional<Megatron>& megatron = job.megatron) {
     const ParallelLayout& layout = megatron->layout;
     std::string sizes;
-    for (const auto& [name, size] : {std::pair("tensor", layout.tensor), {"pipeline", layout.pipeline}, {"chunks", layout.chunks}, {"context", layout.context}, {"expert", layout.experts}}) {
+    for (const auto& [name, size] : {std::pair("tensor", layout.tensor),
+                                     {"pipeline", layout.pipeline},
+                                     {"chunks", layout.chunks},
+                                     {"context", layout.context},
+                                     {"expert", layout.experts}}) {
       if (size > 1) sizes += fmt::format(", {} {}", name, size);
     }
-    return fmt::format("Megatron{}, micro-batch {}, recomputation {}", sizes, job.batch, job.checkpoints ? "on" : "off");
+    return fmt::format("Megatron{}, micro-batch {}, recomputation {}", sizes, job.batch,
+                       job.checkpoints ? "on" : "off");
   }
   std::string text = job.deepspeed ? fmt::format("ZeRO-{}", job.deepspeed->stage) : "no DeepSpeed";
   if (job.ranks_per_model() > 1) text += fmt::format(" and AutoTP {}", job.ranks_per_model());
   if (const std::optional<Fsdp>& fsdp = job.fsdp) {
-    text = fmt::format("FSDP {}{}{}", fsdp->version, fsdp->reshards_after_forward ? "" : " without resharding", fsdp->offloads ? ", offloaded" : "");
+    text = fmt::format("FSDP {}{}{}", fsdp->version, fsdp->reshards_after_forward ? "" : " without resharding",
+                       fsdp->offloads ? ", offloaded" : "");
   }
   if (const std::optional<DeepSpeed>& zero = job.deepspeed;
       zero && (zero->optimizer_offload || zero->parameter_offload)) {

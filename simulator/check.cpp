@@ -78,7 +78,8 @@ Report check(const Scenario& scenario) {
   KnownLength known{.is_worst_batch = !scenario.tokens && !run};
   for (const Workload& workload : run ? run->heaviest() : workloads_of(scenario)) {
     const Recording recording = record_training(scenario, workload);
-    if (is_timed && !scenario.job.megatron && workload == timed_workload(scenario)) report.speed = estimate_speed(recording.step, scenario);
+    if (is_timed && !scenario.job.megatron && workload == timed_workload(scenario))
+      report.speed = estimate_speed(recording.step, scenario);
     known.tokens = run ? workload.train.length : scenario.longest_sample();
     const TensorTotals tensors = sum_tensors(recording);
     if (workload.rank == 0 && tensors.peak() > report.tensors.peak()) report.tensors = tensors;
@@ -91,13 +92,12 @@ Report check(const Scenario& scenario) {
       known.stranded = use.failure->reserved - use.failure->allocated;
       use = replay_on_device(recording, scenario.cluster.allocator, CachingAllocator::kUnlimited);
     }
-    add_rank(
-        {workload.rank, use.allocated, use.reserved, use.phase, bytes_by_role(recording, use.peak_event), workload, tensors.resident},
-        report);
+    add_rank({workload.rank, use.allocated, use.reserved, use.phase, bytes_by_role(recording, use.peak_event), workload,
+              tensors.resident},
+             report);
     known.peak = std::max(known.peak, tensors.peak_with_workspaces);
   }
-  if (is_timed && !report.speed)
-    report.speed = simulate_speed(scenario);
+  if (is_timed && !report.speed) report.speed = simulate_speed(scenario);
   known.resident = report.peak.resident;
   known.fits = report.verdict == Verdict::fits;
 

@@ -1,9 +1,9 @@
 #include "simulator/collator.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "simulator/operators/attention.hpp"
-#include <numeric>
 
 namespace memplan {
 namespace {

@@ -109,7 +109,8 @@ std::string whole_loading(const Report& report) {
   const std::optional<Fsdp>& fsdp = report.scenario.job.fsdp;
   const Phase phase = report.failure ? report.failure->request.phase : report.peak.phase;
   if (!fsdp || fsdp->loads_on_host || (phase != Phase::setup && report.peak.phase != Phase::setup)) return "";
-  return "LLaMA-Factory puts the whole model on each device before FSDP shards it; launch with an accelerate config that has "
+  return "LLaMA-Factory puts the whole model on each device before FSDP shards it; launch with an accelerate config "
+         "that has "
          "fsdp_cpu_ram_efficient_loading: true";
 }
 

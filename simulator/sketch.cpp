@@ -13,11 +13,11 @@
 namespace memplan {
 namespace {
 
-constexpr std::array kWorkKinds = {&Work::launches,     &Work::module_hooks,      &Work::memory_bytes,
-                                   &Work::matmul_flops, &Work::fp32_matmul_flops, &Work::attention_flops,
-                                   &Work::collectives,  &Work::link_bytes,        &Work::hidden_link_bytes, &Work::node_link_bytes,
-                                   &Work::pinned_bytes, &Work::pageable_bytes,    &Work::nvme_bytes,
-                                   &Work::host_updates};
+constexpr std::array kWorkKinds = {&Work::launches,        &Work::module_hooks,      &Work::memory_bytes,
+                                   &Work::matmul_flops,    &Work::fp32_matmul_flops, &Work::attention_flops,
+                                   &Work::collectives,     &Work::link_bytes,        &Work::hidden_link_bytes,
+                                   &Work::node_link_bytes, &Work::pinned_bytes,      &Work::pageable_bytes,
+                                   &Work::nvme_bytes,      &Work::host_updates};
 static_assert(sizeof(Work) == kWorkKinds.size() * sizeof(double));
 
 struct Moment {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "simulator/strategies/engine.hpp"
-#include "simulator/strategies/objectives.hpp"
 #include "simulator/batches.hpp"
+#include "simulator/strategies/engine.hpp"
 #include "simulator/strategies/megatron/pipeline.hpp"
+#include "simulator/strategies/objectives.hpp"
 
 namespace memplan {
 namespace {
@@ -54,8 +54,10 @@ class Trainer {
         reference_job_(without_training(job_)) {
     if (scenario.reference) {
       const bool waits_whole = job_.fsdp && !job_.fsdp->loads_on_host;  // the policy is loaded first, and sharded last
-      const Bytes widened = job_.is_pure_bf16 ? 0 : size_of(DType::fp32) * numel_of(model_.trainable()) - bytes_of(model_.trainable());
-      const Tensor policy = buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
+      const Bytes widened =
+          job_.is_pure_bf16 ? 0 : size_of(DType::fp32) * numel_of(model_.trainable()) - bytes_of(model_.trainable());
+      const Tensor policy =
+          buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
       reference_ = make_predictor(reference_model_.emplace(scenario, *scenario.reference, reference_job_),
                                   reference_job_, scenario.cluster.ranks);
     }

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "simulator/collator.hpp"
-#include "simulator/strategies/zero/flat_layout.hpp"
 #include "simulator/strategies/model_share.hpp"
+#include "simulator/strategies/zero/flat_layout.hpp"
 
 namespace memplan {
 namespace {

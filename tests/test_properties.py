@@ -98,3 +98,34 @@ def test_byte_counts_hold_at_every_limit_together(memplan):
     run = memplan.run("check", *job, "flash_attn=disabled", *A100, "--devices", 2**20, "--json")
     assert run.returncode == 1
     assert_answers_or_refuses(run)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_layout_gets_a_report_with_pictures_or_a_reason(memplan, seed):
+    draw = random.Random(seed)
+    models = ["Qwen3-0.6B", "Qwen2-VL-7B", "Qwen3.5-0.8B", "DeepSeek-V2-Lite", "Mixtral-8x7B"]
+    sizes = {kind: draw.choice([1, 1, 2]) for kind in ("tensor", "expert")} | {"pipeline": draw.choice([1, 2, 4, 30])}
+    job = [f"{kind}_model_parallel_size={size}" for kind, size in sizes.items()] + [
+        "use_mca=true",
+        "sequence_parallel=true",
+    ]
+    job += [f"account_for_{part}_in_pipeline_split={sizes['pipeline'] == 30}" for part in ("embedding", "loss")]
+    if seed % 3 == 0:
+        job = [
+            f"fsdp={draw.choice(['full_shard', 'shard_grad_op offload', 'no_shard'])} auto_wrap",
+            f"fsdp_config={{version: {1 + seed % 2}}}",
+        ]
+    job += [
+        f"model_name_or_path={models[seed % 5]}",
+        "finetuning_type=full",
+        "bf16=true",
+        "do_eval=true",
+        f"cutoff_len={draw.randint(2, 999)}",
+    ]
+    run = memplan.run(
+        "check", *job, "--device", "h200", "--devices", 120, "--html", "a", "--dot", "b", "--snapshot", "c"
+    )
+    if run.returncode == 2:
+        assert "divide" in run.stderr or "cannot flatten" in run.stderr
+    else:
+        assert (run.returncode < 2, run.stderr, "digraph" in (memplan.folder / "b").read_text()) == (True, "", True)

@@ -13,6 +13,8 @@ import yaml
 from validation import accuracy, batches, diff, plans, speed, stack, trial
 from validation.cases import LINEAR_ATTENTION_KERNELS, RECORDED, read_cases
 from validation.events import read_events
+from validation.random_fsdp import draw_fsdp_job
+from validation.random_jobs import draw_job
 
 
 def seed_of(options: argparse.Namespace) -> int:
@@ -24,7 +26,9 @@ def seed_of(options: argparse.Namespace) -> int:
 def run_random(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
-        return trial.run(seed_of(options), options.count, options.stack, folder, options.record)
+        seed, numbers = seed_of(options), range(options.count)
+        cases = [draw_fsdp_job(seed, n) if options.fsdp else draw_job(seed, n, options.stack) for n in numbers]
+        return trial.run(cases, folder, options.record)
 
 
 def run_plans(options: argparse.Namespace) -> bool:
@@ -75,7 +79,9 @@ def parse() -> argparse.Namespace:
     command = commands.add_parser("random", help="trace random jobs, compare, and parse their plans")
     command.add_argument("--seed", type=int, help="default: a new one")
     command.add_argument("--count", type=int, default=100)
-    command.add_argument("--stack", choices=stack.other_stacks())
+    kind = command.add_mutually_exclusive_group()
+    kind.add_argument("--stack", choices=stack.other_stacks())
+    kind.add_argument("--fsdp", action="store_true", help="draw FSDP jobs, whose plans are not parsed")
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
     command.add_argument("--record", type=Path, metavar="FILE", help="write the traced cases here")
     command.set_defaults(run=run_random)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from validation import compare
+from validation import compare, megatron
 from validation.cases import ESTIMATES, ROOT, Case, model_config, recorded_cases
 from validation.random_methods import OPTIMIZERS
 from validation.random_models import EXPERT_COUNTS
@@ -21,6 +21,7 @@ UNMEASURED = (
     "Qwen (1), Baichuan2, ChatGLM3 and glm-4-9b, whose code is their own; Gemma 3's tower; gpt-oss",
     "GPTQ, AWQ and FP8 checkpoints; paged optimizers; video frames; Liger before 0.6.2",
     "NVMe offload",
+    "`use_v1_kernels` on Ascend; FSDP's saving and resuming",
     "Host RAM beyond the resident tensors: pinned rounding, loading, saving, resuming",
     "ZeRO-1 and 2 ranks other than rank 0",
 )
@@ -50,6 +51,14 @@ def has_dimension(*keys: str) -> Test:
         return any(key in config or key in config.get("text_config", {}) for key in keys)
 
     return test
+
+
+def fsdp_version(case: Case) -> int:
+    """0 without FSDP."""
+    if "fsdp" in case["train"]:
+        return int(case["train"].get("fsdp_config", {}).get("version", 1))
+    settings = case.get("accelerate", {}).get("fsdp_config")
+    return int(settings.get("fsdp_version", 1)) if settings else 0
 
 
 def on_stack(versions: dict[str, str]) -> Test:
@@ -83,7 +92,12 @@ def traced_features() -> dict[str, Test]:
         "8-bit AdamW, Adafactor, SGD": trains("optim", *OPTIMIZERS),
         "Chat": trains("infer_backend", "huggingface"),
         "One device": lambda case: not case["deepspeed"] and case["devices"] == 1,
-        "DDP": lambda case: not case["deepspeed"] and case["devices"] > 1,
+        "DDP": lambda case: (
+            not case["deepspeed"] and case["devices"] > 1 and "accelerate" not in case and not fsdp_version(case)
+        ),
+        "FSDP 1": lambda case: fsdp_version(case) == 1,
+        "FSDP 2": lambda case: fsdp_version(case) == 2,
+        "AutoTP": lambda case: "tensor_parallel" in case.get("deepspeed_sections", {}),
         "ZeRO-0": zero_stage(0),
         "ZeRO-1 and 2": zero_stage(1, 2),
         "ZeRO-3": zero_stage(3),
@@ -136,7 +150,8 @@ def make_table() -> str:
         lines.append(row(feature, "traced", [found for case, found in traced if applies(case)]))
     lines += [row(feature, "read from source", []) for feature in UNMEASURED]
     shortfall = max(reading.real - reading.simulated for reading in readings)
-    return "\n".join([*lines, "", f"The largest under-prediction on a real card is {shortfall / 2**30:.2f} GiB."])
+    largest = f"The largest under-prediction on a real card is {shortfall / 2**30:.2f} GiB."
+    return "\n".join([*lines, "", largest, "", "## Megatron", "", megatron.make_tables()])
 
 
 def replace_table(page: Path, table: str) -> None:

@@ -21,6 +21,7 @@ DEEPSPEED_DEFAULTS = {
     "bf16": {"enabled": "auto"},
 }
 LINEAR_ATTENTION_KERNELS = {"flash-linear-attention": "0.5.0"}
+PATCHED_BY_NAME = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
 # What transformers needs and memplan does not.
 QWEN2_VL_EXTRAS = {
     "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
@@ -76,7 +77,8 @@ def write_job(case: Case, folder: Path) -> Path:
     """Writes the files that a user would have, and returns the training config."""
     (folder / "model").mkdir(parents=True, exist_ok=True)
     model = model_config(case)
-    (folder / "model" / "config.json").write_text(json.dumps(model | {"architectures": ["ForCausalLM"]}))
+    architecture = PATCHED_BY_NAME.get(model["model_type"], "ForCausalLM")
+    (folder / "model" / "config.json").write_text(json.dumps(model | {"architectures": [architecture]}))
     train: dict[str, Any] = {"model_name_or_path": str(folder / "model")}
     train["template"] = "qwen2_vl" if sees_images(model) else "default"
     if "infer_backend" not in case["train"]:

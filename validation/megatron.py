@@ -23,28 +23,49 @@ def b200_table() -> list[str]:
     groups: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
     for case in ON_B200:
         train = case["train"]
-        kind = "Llama 3, context parallelism" if "context_parallel_size" in train else "Llama 3, tensor and pipeline parallelism"
+        kind = (
+            "Llama 3, context parallelism"
+            if "context_parallel_size" in train
+            else "Llama 3, tensor and pipeline parallelism"
+        )
         kind = "DeepSeek V2 and V3, expert parallelism" if "expert_model_parallel_size" in train else kind
         errors = (*errors_of(case), case["simumax_gib"] / case["allocated_gib"] - 1)
         for group in ("**All**", kind):
             groups[group].append(errors)
-    lines = ["| On 8 × B200 | Runs | Peak: median | Range | Step time: range | SimuMax's peak: worst |", "|---" * 6 + "|"]
+    lines = [
+        "| On 8 × B200 | Runs | Peak: median | Range | Step time: range | SimuMax's peak: worst |",
+        "|---" * 6 + "|",
+    ]
     for group, rows in groups.items():
         peaks, times, theirs = zip(*rows, strict=True)
-        cells = [group, len(rows), f"{statistics.median(map(abs, peaks)):.2%}", f"{min(peaks):+.2%} to {max(peaks):+.2%}"]
+        cells = [
+            group,
+            len(rows),
+            f"{statistics.median(map(abs, peaks)):.2%}",
+            f"{min(peaks):+.2%} to {max(peaks):+.2%}",
+        ]
         cells += [f"{min(times):+.0%} to {max(times):+.0%}", f"{max(map(abs, theirs)):.2%}"]
         lines.append("| " + " | ".join(map(str, cells)) + " |")
     return lines
 
 
 def ascend_table() -> list[str]:
-    lines = ["| On 8 Ascend NPUs, in MiB | Rank | Resident | memplan | First step's peak | memplan's, settled |", "|---" * 6 + "|"]
+    lines = [
+        "| On 8 Ascend NPUs, in MiB | Rank | Resident | memplan | First step's peak | memplan's, settled |",
+        "|---" * 6 + "|",
+    ]
     for case in ON_ASCEND:
         for rank in [] if "obstacle" in case else compare.check(case)["ranks"]:
             resident, peak = case["ranks_mib"][str(rank["rank"])]
             sizes = (resident, rank["resident_bytes"] / MIB, peak, rank["peak"]["allocated_bytes"] / MIB)
             lines.append(f"| `{case['id']}` | {rank['rank']} | " + " | ".join(f"{size:,.0f}" for size in sizes) + " |")
-    return [*lines, "", "These rows cannot be expressed:", "", *(f"- `{case['id']}`: {case['obstacle']}." for case in ON_ASCEND if "obstacle" in case)]
+    return [
+        *lines,
+        "",
+        "These rows cannot be expressed:",
+        "",
+        *(f"- `{case['id']}`: {case['obstacle']}." for case in ON_ASCEND if "obstacle" in case),
+    ]
 
 
 def make_tables() -> str:

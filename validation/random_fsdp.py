@@ -47,7 +47,11 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
         settings["transformer_layer_cls_to_wrap"] = f"{stem}DecoderLayer,{stem}VisionBlock"
     if settings["version"] == 1 and "vision_config" in config and train["finetuning_type"] == "full":
         train |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}  # a unit has one dtype
-    if train.get("quantization_bit") and (train.get("fp16") or settings["version"] == 2 or config.get("torch_dtype") != "bfloat16"):
+    if train.get("fp16") and settings["version"] == 1 and train["optim"] == "adamw_torch_fused":
+        train["optim"] = "adamw_torch"  # the sharded gradient scaler upsets the fused kernel
+    if train.get("quantization_bit") and (
+        train.get("fp16") or settings["version"] == 2 or config.get("torch_dtype") != "bfloat16"
+    ):
         del train["quantization_bit"]
 
 

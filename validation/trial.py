@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from validation import compare, stack
 from validation.cases import Case, read_cases, write_cases
-from validation.random_jobs import draw_job
 
 
 class Outcome(NamedTuple):
@@ -24,7 +23,7 @@ class Outcome(NamedTuple):
 
 def write_plan(case: Case, folder: Path, *options: str) -> Path | None:
     """For a card that is often too small for the job, so that the plans vary."""
-    if "infer_backend" in case["train"]:
+    if "infer_backend" in case["train"] or "fsdp" in case["train"] or "accelerate" in case:
         return None
     needed = compare.check(case)["peak"]["allocated_bytes"] / 2**30
     card = 3 + needed * random.Random(case["id"]).uniform(0.2, 1.1)
@@ -57,8 +56,8 @@ def try_job(case: Case, folder: Path) -> Outcome:
     return Outcome(case, abs(miss), plan, not refusal)
 
 
-def run(seed: int, count: int, stack_name: str | None, folder: Path, record: Path | None) -> bool:
-    cases = [draw_job(seed, number, stack_name) for number in range(count)]
+def run(cases: list[Case], folder: Path, record: Path | None) -> bool:
+    count = len(cases)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outcomes = list(pool.map(lambda case: try_job(case, folder / case["id"]), cases))
     errors = [outcome.error for outcome in outcomes if outcome.error is not None]

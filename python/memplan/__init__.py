@@ -91,7 +91,9 @@ def compare(
     **options: Unpack[JobOptions],
 ) -> Comparison:
     """The best plan on each of these devices, or of the whole catalog."""
-    found = _call("compare", config, device=device, keep=keep, allow=allow, total_tokens=total_tokens, price=price, **options)
+    found = _call(
+        "compare", config, device=device, keep=keep, allow=allow, total_tokens=total_tokens, price=price, **options
+    )
     return cast(Comparison, found)
 
 

@@ -3,8 +3,8 @@
 #include "simulator/operators/attention.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
-#include "simulator/operators/views.hpp"
 #include "simulator/operators/parallel.hpp"
+#include "simulator/operators/views.hpp"
 
 namespace memplan {
 namespace {
@@ -70,7 +70,8 @@ Tensor attend_with_flash(Heads& heads, const AttentionCall& call) {
 
 Tensor attend(Heads& heads, const AttentionCall& call, Tensor& weights) {
   if (const ModelSpec* spec = call.engine) {
-    return engine_attention(transpose(heads.query, 1, 2), transpose(heads.key, 1, 2), transpose(heads.value, 1, 2), spec->share.context, spec->fused, call.window);
+    return engine_attention(transpose(heads.query, 1, 2), transpose(heads.key, 1, 2), transpose(heads.value, 1, 2),
+                            spec->share.context, spec->fused, call.window);
   }
   if (call.kind == Attention::eager) return attend_eagerly(heads, call, weights);
   return call.kind == Attention::sdpa ? attend_with_sdpa(heads, call) : attend_with_flash(heads, call);

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "model_specs/job.hpp"
-#include "simulator/models/layer_parts.hpp"
 #include "model_specs/model.hpp"
+#include "simulator/models/layer_parts.hpp"
 
 namespace memplan {
 
@@ -22,7 +22,7 @@ struct AttentionCall {
   double dropout_rate = 0;
   DType weights_dtype = DType::bf16;
   bool caps_scores = false;
-  bool repeats_heads = false;  // whatever the kernel could take
+  bool repeats_heads = false;         // whatever the kernel could take
   const ModelSpec* engine = nullptr;  // if Transformer Engine attends
   Tensor sinks;
 };

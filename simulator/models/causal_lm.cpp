@@ -3,9 +3,9 @@
 #include "simulator/models/experts.hpp"
 #include "simulator/models/losses.hpp"
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/fused.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/views.hpp"
-#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 
@@ -17,18 +17,22 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
     tower = composite_->make<VisionTower>(spec, kernels.attention);
   }
   decoder_ = (spec.vision ? composite_ : this)->make<Module>(names.decoder);
-  embed_tokens = decoder_->make<Embedding>(names.embedding, spec.share.has_embedding ? spec.vocabulary : 0, spec.hidden_size);
+  embed_tokens =
+      decoder_->make<Embedding>(names.embedding, spec.share.has_embedding ? spec.vocabulary : 0, spec.hidden_size);
   embed_tokens->scales_output = spec.scaling == EmbeddingScaling::in_embedding;
   for (Count i = 0; i < spec.layers; ++i) layers_.push_back(decoder_->make<DecoderLayer>(i, spec, kernels));
   norm_ = decoder_->make<Norm>(names.norm, spec.share.has_head ? spec.hidden_size : 0, spec);
   rotary_emb_ = decoder_->make<Module>("rotary_emb");
-  lm_head = spec.ties_embeddings ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
-                                 : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? spec.vocabulary : 0);
+  lm_head = spec.ties_embeddings
+                ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
+                : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? spec.vocabulary : 0);
   lm_head->set_role(Role::logits);
   lm_head->normalizes_weight = spec.normalizes_head;
   loss_scope = make<Module>("loss");
 
-  if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.has_own_code || spec.fused.is_megatrons) return;
+  if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.has_own_code ||
+      spec.fused.is_megatrons)
+    return;
   for (const DecoderLayer* layer : layers_) {
     for (const char* name : {"cos_cached", "sin_cached"}) {
       buffers.push_back({name, layer->mixer().id(), without_data({spec.context_length, spec.head_dim}, spec.dtype)});
@@ -113,7 +117,8 @@ CausalLm::Masks CausalLm::make_masks(const Batch& batch, DType dtype) const {
 
 RotaryTables CausalLm::shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings) const {
   RotaryTables tables;
-  const bool are_shared = spec_.has_own_code || spec_.fused.is_megatrons || runtime().behaviour.rotary_tables == RotaryTablesAre::shared;
+  const bool are_shared =
+      spec_.has_own_code || spec_.fused.is_megatrons || runtime().behaviour.rotary_tables == RotaryTablesAre::shared;
   if (!are_shared || spec_.rotary.kind == Rotary::Kind::alibi) return tables;
   rotary_emb_->call(embeddings, [&](const Tensor& x) {
     tables = rotary_tables(batch, spec_.rotary, x.dtype());

@@ -18,8 +18,8 @@ DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& spec, K
   if (spec.experts && index >= spec.experts->first_layer) {
     mlp_ = make<SparseMoe>(spec);
   } else {
-    mlp_ =
-        make<GatedMlp>("mlp", spec.names, spec.hidden_size, spec.intermediate_size, spec.has_mlp_bias, gating_of(spec, spec.liger.mlp));
+    mlp_ = make<GatedMlp>("mlp", spec.names, spec.hidden_size, spec.intermediate_size, spec.has_mlp_bias,
+                          gating_of(spec, spec.liger.mlp));
   }
   const auto norm = [&](const char* name) {
     return name != nullptr ? make<Norm>(name, spec.hidden_size, spec) : nullptr;

@@ -1,12 +1,12 @@
 #include "simulator/models/experts.hpp"
 
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/fused.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/loop.hpp"
-#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 
@@ -44,8 +44,8 @@ void SparseMoe::add_experts() {
   experts_ = make<Module>("experts");
   if (runtime().behaviour.experts == ExpertsAre::looped_over_modules && !has_biases && !model_.fused.experts) {
     for (Count i = 0; i < spec_.count; ++i) {
-      modules_.push_back(
-          experts_->make<GatedMlp>(std::to_string(i), model_.names, hidden, spec_.width, false, gating_of(model_, model_.liger.mlp)));
+      modules_.push_back(experts_->make<GatedMlp>(std::to_string(i), model_.names, hidden, spec_.width, false,
+                                                  gating_of(model_, model_.liger.mlp)));
     }
     return;
   }
@@ -169,12 +169,14 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
   } else {
     x = to(mul({activate(x), weights}), rows.dtype());
   }
-  const Tensor results = grouped_parallel_linear(std::move(x), down_);
+  Tensor results = grouped_parallel_linear(std::move(x), down_);
+  if (model_.fused.runs_experts_in_turn) results = clone(results);  // joined from each expert's
 
   if (model_.fused.gathers_all_tokens) {
     return exchanged("reduce_scatter", unpermute_tokens(results, rows.size(0) * group, {}), rows.shape(), group);
   }
-  x = exchanged("reduce_scatter", sorts_by_expert ? permute_tokens(results, received) : results, with_rows(sent), share.expert_tensor);
+  x = exchanged("reduce_scatter", sorts_by_expert ? permute_tokens(results, received) : results, with_rows(sent),
+                share.expert_tensor);
   return unpermute_tokens(exchanged("all_to_all", std::move(x), with_rows(sent), share.experts), rows.size(0), {});
 }
 

@@ -59,7 +59,9 @@ GatedDeltaNet::Projected GatedDeltaNet::project(const Tensor& hidden) const {
   // Each key head's query, key, values and gates lie together.
   const Count group = value_width() / spec_.key_heads;
   const auto flat = [&](const Tensor& x) { return reshape(x, {x.size(0), x.size(1), x.size(2) * x.size(3)}); };
-  const auto by_head = [&](const Tensor& x) { return reshape(x, {x.size(0), x.size(1), spec_.key_heads, 2 * (spec_.key_dim + group)}); };
+  const auto by_head = [&](const Tensor& x) {
+    return reshape(x, {x.size(0), x.size(1), spec_.key_heads, 2 * (spec_.key_dim + group)});
+  };
   const std::vector<Tensor> parts = split(by_head(in_proj(0)), -1, {spec_.key_dim, spec_.key_dim, group, group});
   const std::vector<Tensor> gates = split(in_proj(1), -1, {spec_.value_heads, spec_.value_heads});
   const std::array copies = {flat(parts[2]), flat(parts[3]), flat(parts[0]), flat(parts[1])};

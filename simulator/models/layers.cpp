@@ -2,10 +2,10 @@
 
 #include "simulator/operators/autocast.hpp"
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/fused.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
-#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 namespace {
@@ -79,7 +79,8 @@ Norm::Norm(Module& parent, const std::string& name, Count width, NormKind kind, 
   if (kind == NormKind::layer) add_parameter("bias", {width});
 }
 
-Norm::Norm(Module& parent, const std::string& name, Count width, const ModelSpec& spec) : Norm(parent, name, width, spec.norm, spec.liger) {
+Norm::Norm(Module& parent, const std::string& name, Count width, const ModelSpec& spec)
+    : Norm(parent, name, width, spec.norm, spec.liger) {
   is_fused_ = spec.fused.norms;
 }
 

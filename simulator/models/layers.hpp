@@ -4,10 +4,10 @@
 #include <optional>
 
 #include "model_specs/architecture.hpp"
-#include "simulator/models/module.hpp"
-#include "simulator/operators/quantized.hpp"
-#include "simulator/operators/parallel.hpp"
 #include "model_specs/model.hpp"
+#include "simulator/models/module.hpp"
+#include "simulator/operators/parallel.hpp"
+#include "simulator/operators/quantized.hpp"
 
 namespace memplan {
 

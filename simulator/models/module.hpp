@@ -70,7 +70,7 @@ class Module {
     const Scoped scope(state.scope, {id_, role_});
     Hooks* hooks = state.module_hooks;
     if (hooks == nullptr) return forward(input);
-    const Scoped inner_hooks(state.module_hooks, is_leaf ? nullptr : hooks);
+    const Scoped inner_hooks(state.module_hooks, is_leaf && hooks->stops_at_leaves() ? nullptr : hooks);
     Tensor output = forward(hooks->before_forward(in_use(), input));
     hooks->after_forward(in_use(), output);
     return output;

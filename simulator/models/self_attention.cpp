@@ -1,9 +1,9 @@
 #include "simulator/models/self_attention.hpp"
 
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/fused.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/views.hpp"
-#include "simulator/operators/fused.hpp"
 
 namespace memplan {
 namespace {
@@ -16,7 +16,8 @@ AttentionCall call_for(const ModelSpec& spec, Attention kind, const LayerInputs&
           .dropout_rate = runtime().training ? spec.attention_dropout : 0,
           .weights_dtype = spec.dtype,
           .caps_scores = spec.caps_scores,
-          .repeats_heads = spec.has_own_code, .engine = spec.fused.is_megatrons ? &spec : nullptr};
+          .repeats_heads = spec.has_own_code,
+          .engine = spec.fused.is_megatrons ? &spec : nullptr};
 }
 
 ModelSpec without_liger(const ModelSpec& spec) { return {.norm = spec.norm, .fused = spec.fused}; }
@@ -129,7 +130,8 @@ LatentAttention::LatentAttention(Module& parent, const ModelSpec& spec, Attentio
     query_.up = make<Linear>("q_proj", spec.hidden_size, width);
   } else {
     query_ = {make<Linear>("q_a_proj", spec.hidden_size, query_rank, spec.has_qkv_bias),
-              make<Norm>("q_a_layernorm", query_rank, without_liger(spec)), make<Linear>("q_b_proj", query_rank, width)};
+              make<Norm>("q_a_layernorm", query_rank, without_liger(spec)),
+              make<Linear>("q_b_proj", query_rank, width)};
   }
   key_value_ = {make<Linear>("kv_a_proj_with_mqa", spec.hidden_size, kv_rank + spec.rotary.dim, spec.has_qkv_bias),
                 make<Norm>("kv_a_layernorm", kv_rank, without_liger(spec)),
@@ -151,12 +153,14 @@ Tensor LatentAttention::operator()(const Tensor& hidden, const LayerInputs& inpu
     const std::vector<Tensor> latent = split((*key_value_.down)(hidden), -1, {spec_.latent->kv_rank, turned});
     const Tensor expanded = (*key_value_.up)((*key_value_.norm)(latent[0]));
     const std::vector<Tensor> key_value = split(as_heads(expanded, spec_.heads), -1, {unturned, value_dim});
-    Tensor shared_key = as_heads(exchanged("all_gather", latent[1], expanded.shape().with(-1, turned), spec_.share.sequence), 1);
+    Tensor shared_key =
+        as_heads(exchanged("all_gather", latent[1], expanded.shape().with(-1, turned), spec_.share.sequence), 1);
     rotate(query[1], shared_key,
            inputs.rotary.cos ? inputs.rotary : rotary_tables(inputs.batch, spec_.rotary, hidden.dtype()), spec_.rotary);
     Heads heads{cat({query[0], query[1]}), cat({key_value[0], expand(shared_key, query[1].shape())}), key_value[1]};
     update_cache(heads, inputs, runtime().behaviour.cache_copies_states);
-    if (kind_ == Attention::flash && !spec_.fused.is_megatrons) heads.value = pad(heads.value, -1, std::max(value_dim, spec_.head_dim));
+    if (kind_ == Attention::flash && !spec_.fused.is_megatrons)
+      heads.value = pad(heads.value, -1, std::max(value_dim, spec_.head_dim));
 
     Heads variables = heads;
     Tensor output = attend(variables, call_for(spec_, kind_, inputs), weights);

@@ -10,7 +10,8 @@ Tensor fused_rms_norm(Operand input, const Tensor& weight) {
   const Tensor x = given.layout().is_contiguous() ? given : empty("contiguous", given.shape(), given.dtype());
   Tensor y = empty("rms_norm", x.shape(), x.dtype());
   const Tensor scales = empty("rms_norm", x.shape().with(-1, 1), DType::fp32);
-  on_backward(y, {given, weight}, {x, scales}, [](const Node& node, const Tensor&) { return like_inputs("rms_norm_backward", node); });
+  on_backward(y, {given, weight}, {x, scales},
+              [](const Node& node, const Tensor&) { return like_inputs("rms_norm_backward", node); });
   return y;
 }
 
@@ -18,7 +19,8 @@ Tensor fused_rotate(Operand states) {
   const Tensor x = states.take();
   Tensor y = empty_like("rotary", x);
   const bool saves_input = runtime().device.platform == Platform::ascend;  // for the tables' gradients, needed or not
-  on_backward(y, {x}, {saved_if(saves_input, x)}, [](const Node&, const Tensor& grad) { return Gradients{empty_like("rotary_backward", grad)}; });
+  on_backward(y, {x}, {saved_if(saves_input, x)},
+              [](const Node&, const Tensor& grad) { return Gradients{empty_like("rotary_backward", grad)}; });
   return y;
 }
 
@@ -40,7 +42,8 @@ Tensor permute_tokens(Operand tokens, Count rows) {
 Tensor unpermute_tokens(Operand copies, Count rows, const Tensor& weights) {
   const Tensor x = copies.take();
   Tensor y = empty("unpermute", x.shape().with(0, rows), x.dtype());
-  on_backward(y, {x, weights}, {saved_if(bool{weights}, x)}, [](const Node& node, const Tensor&) { return like_inputs("unpermute_backward", node); });
+  on_backward(y, {x, weights}, {saved_if(bool{weights}, x)},
+              [](const Node& node, const Tensor&) { return like_inputs("unpermute_backward", node); });
   return y;
 }
 

@@ -21,7 +21,9 @@ Tensor gathered_sequence(const Tensor& part, Count sequence) {
 // Of a partial result: a reduce-scatter, or else an all-reduce in place.
 Tensor summed(const Tensor& partial, const ParallelLinear& how) {
   exchange_among(how.ranks, partial.bytes() * (how.sequence > 1 ? 1 : 2));
-  return how.sequence > 1 ? empty("reduce_scatter", partial.shape().with(-2, partial.size(-2) / how.sequence), partial.dtype()) : partial;
+  return how.sequence > 1
+             ? empty("reduce_scatter", partial.shape().with(-2, partial.size(-2) / how.sequence), partial.dtype())
+             : partial;
 }
 
 Tensor weight_gradient(const Node& node, const Matrices& matrices, DType dtype, bool adds_into_main) {
@@ -42,18 +44,23 @@ Tensor parallel_linear(Operand input, const Tensor& weight, const Tensor& bias, 
   const Matrices matrices = of_linear(shape, x.size(-1));
   Tensor y = product("mm", shape, x.dtype(), matrices);
   if (!by_columns) y = summed(y, how);
-  on_backward(y, {given, weight, bias}, {saved_if(weight.requires_grad(), x)}, [how, matrices, by_columns](const Node& node, const Tensor& grad) {
-    Gradients grads;
-    const Tensor regathered = by_columns ? (node.needs(1) ? gathered_sequence(node.saved[0], how.sequence) : Tensor()) : gathered_sequence(grad, how.sequence);
-    Tensor partial;
-    if (node.needs(0)) {
-      partial = product("mm", whole_sequence(node.inputs[0]->output_shape, by_columns ? how.sequence : 1), grad.dtype(), matrices);
-      grads[0] = by_columns ? summed(partial, how) : partial;
-    }
-    if (node.needs(1)) grads[1] = weight_gradient(node, matrices, grad.dtype(), how.adds_into_main_gradient);
-    if (node.needs(2)) grads[2] = empty("sum", Shape{grad.size(-1)}, grad.dtype());
-    return grads;
-  });
+  on_backward(y, {given, weight, bias}, {saved_if(weight.requires_grad(), x)},
+              [how, matrices, by_columns](const Node& node, const Tensor& grad) {
+                Gradients grads;
+                const Tensor regathered =
+                    by_columns ? (node.needs(1) ? gathered_sequence(node.saved[0], how.sequence) : Tensor())
+                               : gathered_sequence(grad, how.sequence);
+                Tensor partial;
+                if (node.needs(0)) {
+                  partial = product("mm", whole_sequence(node.inputs[0]->output_shape, by_columns ? how.sequence : 1),
+                                    grad.dtype(), matrices);
+                  grads[0] = by_columns ? summed(partial, how) : partial;
+                }
+                if (node.needs(1))
+                  grads[1] = weight_gradient(node, matrices, grad.dtype(), how.adds_into_main_gradient);
+                if (node.needs(2)) grads[2] = empty("sum", Shape{grad.size(-1)}, grad.dtype());
+                return grads;
+              });
   return y;
 }
 
@@ -70,15 +77,20 @@ Tensor exchanged(const char* op, Operand input, const Shape& shape, Count ranks)
   return y;
 }
 
-Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& value, Count context, const FusedKernels& kernels, Count window) {
+Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& value, Count context,
+                        const FusedKernels& kernels, Count window) {
   constexpr const char* kOp = "fused_attention";
-  const auto dense = [](const Tensor& x) { return x.layout().is_contiguous() ? x : empty("contiguous", x.shape(), x.dtype()); };
+  const auto dense = [](const Tensor& x) {
+    return x.layout().is_contiguous() ? x : empty("contiguous", x.shape(), x.dtype());
+  };
   const bool swaps = context > 1 && kernels.context_swaps_heads;
   const Count length = query.size(1) * context;
   const Count keys = window > 0 && window < length ? window - window * window / (2 * length) : ceil_div(length, 2);
-  const double flops = 2 * static_cast<double>(query.numel() / query.size(-1)) * static_cast<double>(keys * (query.size(-1) + value.size(-1)));
+  const double flops = 2 * static_cast<double>(query.numel() / query.size(-1)) *
+                       static_cast<double>(keys * (query.size(-1) + value.size(-1)));
   const std::array inputs = {dense(query), dense(key), dense(value)};
-  const Bytes passed = swaps ? 2 * query.bytes() + key.bytes() + value.bytes() : context * (key.bytes() + value.bytes());
+  const Bytes passed =
+      swaps ? 2 * query.bytes() + key.bytes() + value.bytes() : context * (key.bytes() + value.bytes());
 
   // Ulysses attends over all positions with some of the heads, and saves that; the ring holds each rank's keys in turn.
   const auto swapped = [&](const Tensor& x) { return swaps ? empty_like("all_to_all", x) : x; };
@@ -95,17 +107,18 @@ Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& va
   exchange_among(context, passed);
 
   const bool repeats = kernels.recomputes_attention;
-  on_backward(output, {query, key, value}, {seen[0], seen[1], seen[2], saved_if(!repeats, attended), saved_if(!repeats, log_sum_exp)},
+  on_backward(output, {query, key, value},
+              {seen[0], seen[1], seen[2], saved_if(!repeats, attended), saved_if(!repeats, log_sum_exp)},
               [=, shape = attended.shape()](const Node& node, const Tensor& grad) {
-    runtime().spend(&Work::attention_flops, flops * (repeats ? 3.5 : 2.5));
-    exchange_among(context, passed * (swaps ? 1 : 2));
-    const Tensor again = empty(kOp, repeats ? shape : Shape{0}, grad.dtype());
-    const Tensor swapped_grad = empty("all_to_all", swaps ? shape : Shape{0}, grad.dtype());
-    const Tensor ring_again = empty("ring", Shape{4 * in_ring}, grad.dtype());
-    const Gradients grads = like_inputs("fused_attention_backward", node);
-    workspace("fused_attention_backward", node.saved[0].shape(), DType::fp32);
-    return swaps ? like_inputs("all_to_all", node) : grads;
-  });
+                runtime().spend(&Work::attention_flops, flops * (repeats ? 3.5 : 2.5));
+                exchange_among(context, passed * (swaps ? 1 : 2));
+                const Tensor again = empty(kOp, repeats ? shape : Shape{0}, grad.dtype());
+                const Tensor swapped_grad = empty("all_to_all", swaps ? shape : Shape{0}, grad.dtype());
+                const Tensor ring_again = empty("ring", Shape{4 * in_ring}, grad.dtype());
+                const Gradients grads = like_inputs("fused_attention_backward", node);
+                workspace("fused_attention_backward", node.saved[0].shape(), DType::fp32);
+                return swaps ? like_inputs("all_to_all", node) : grads;
+              });
   return output;
 }
 
@@ -113,12 +126,15 @@ Tensor grouped_parallel_linear(Operand rows, const Tensor& weights) {
   const Tensor x = rows.take();
   const Matrices matrices{ceil_div(x.size(0), weights.size(0)), x.size(-1), weights.size(1), weights.size(0)};
   Tensor y = product("grouped_mm", x.shape().with(-1, weights.size(1)), x.dtype(), matrices);
-  on_backward(y, {x, weights}, {saved_if(weights.requires_grad(), x)}, [matrices](const Node& node, const Tensor& grad) {
-    Gradients grads;
-    if (node.needs(0)) grads[0] = product("grouped_mm", node.inputs[0]->output_shape, grad.dtype(), matrices);
-    if (node.needs(1)) grads[1] = weight_gradient(node, matrices, grad.dtype(), runtime().accumulates_in_products);
-    return grads;
-  });
+  on_backward(y, {x, weights}, {saved_if(weights.requires_grad(), x)},
+              [matrices](const Node& node, const Tensor& grad) {
+                Gradients grads;
+                if (node.needs(0))
+                  grads[0] = product("grouped_mm", node.inputs[0]->output_shape, grad.dtype(), matrices);
+                if (node.needs(1))
+                  grads[1] = weight_gradient(node, matrices, grad.dtype(), runtime().accumulates_in_products);
+                return grads;
+              });
   return y;
 }
 

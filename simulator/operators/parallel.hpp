@@ -24,7 +24,8 @@ Tensor parallel_linear(Operand input, const Tensor& weight, const Tensor& bias, 
 Tensor exchanged(const char* op, Operand input, const Shape& shape, Count ranks);
 
 // Transformer Engine's attention over [batch, length, heads, head_dim], where the length is this rank's part.
-Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& value, Count context, const FusedKernels& kernels, Count window);
+Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& value, Count context,
+                        const FusedKernels& kernels, Count window);
 
 // Each local expert's product, by [experts, out, in].
 Tensor grouped_parallel_linear(Operand rows, const Tensor& weights);

@@ -59,7 +59,9 @@ HostUse replay_on_host(const Recording& recording, const Scenario& scenario) {
     use.nvme = std::max(use.nvme, nvme * cluster.ranks_per_node());
 
     const Bytes node = (cluster.host_overhead + rank.bytes()) * cluster.ranks_per_node() +
-                       (phase == Phase::save ? recording.host_bytes_of_saver : phase == Phase::setup ? recording.host_bytes_of_loader : 0);
+                       (phase == Phase::save    ? recording.host_bytes_of_saver
+                        : phase == Phase::setup ? recording.host_bytes_of_loader
+                                                : 0);
     if (phase == Phase::forward && use.before_first_step == 0) use.before_first_step = node;
     if (node <= use.peak) continue;
     use.peak = node;

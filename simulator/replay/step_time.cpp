@@ -41,7 +41,8 @@ double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstan
       work.memory_bytes / (rates.memory * constants.memory_share);
   const double copies =
       (work.pinned_bytes + work.pageable_bytes / kPageableShare) / (rates.host_link * constants.link_share);
-  const double exposed = on_links(work.link_bytes) + work.node_link_bytes / node_link_rate(cluster, constants) + work.collectives * hops * kHopSeconds;
+  const double exposed = on_links(work.link_bytes) + work.node_link_bytes / node_link_rate(cluster, constants) +
+                         work.collectives * hops * kHopSeconds;
   const double shared_by_the_node =
       work.host_updates / constants.host_updates_per_second + work.nvme_bytes / kNvmeBytesPerSecond;
   return std::max({host, compute + copies + exposed, exposed + on_links(work.hidden_link_bytes)}) +

@@ -59,8 +59,6 @@ void broadcast(Parameters parameters, std::deque<Parameter> buffers) {
   }
 }
 
-
-
 Ddp::Ddp(const TunedModel& model, const Job& job) : model_(model), job_(job) {
   broadcast(model.all(), model.module().buffers);
   if (job.ddp_finds_unused) {

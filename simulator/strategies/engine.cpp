@@ -1,8 +1,8 @@
 #include "simulator/strategies/engine.hpp"
 
+#include "simulator/strategies/fsdp/versions.hpp"
 #include "simulator/strategies/plain_engine.hpp"
 #include "simulator/strategies/zero/stages.hpp"
-#include "simulator/strategies/fsdp/versions.hpp"
 
 namespace memplan {
 

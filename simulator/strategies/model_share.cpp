@@ -20,7 +20,13 @@ ModelSpec megatron_chunk(const ModelSpec& model, const ParallelLayout& layout, C
   const std::vector<Count> dealt = layout.layers_by_chunk(model.layers);
   const Count first = std::accumulate(dealt.begin(), dealt.begin() + chunk, Count{0});
   ModelSpec part = with_cut_projections(model, layout.tensor);
-  part.share = {layout.tensor, layout.splits_sequence ? layout.tensor : 1, layout.context, layout.experts, layout.expert_tensor, chunk == 0, chunk + 1 == std::ssize(dealt)};
+  part.share = {layout.tensor,
+                layout.splits_sequence ? layout.tensor : 1,
+                layout.context,
+                layout.experts,
+                layout.expert_tensor,
+                chunk == 0,
+                chunk + 1 == std::ssize(dealt)};
   part.layers = dealt[chunk];
   part.layer_kinds.assign(model.layer_kinds.begin() + first, model.layer_kinds.begin() + first + part.layers);
   part.vocabulary = ceil_div(model.vocabulary, layout.tensor);
@@ -48,8 +54,8 @@ void cut_linear_layers(const CausalLm& model, bool fuses_accumulation) {
     if (mentions_any(name, {"visual"}) || name.ends_with("gate") || (layer == model.lm_head && !is_megatrons)) continue;
     const bool is_whole = mentions_any(name, {"q_a_proj", "kv_a_proj"});
     const bool by_rows = mentions_any(name, {".o_proj", "out_proj", "down_proj"});
-    layer->parallel = {by_rows ? ParallelLinear::Cut::rows : ParallelLinear::Cut::columns, is_whole ? 1 : share.tensor, is_whole ? 1 : share.sequence,
-                       fuses_accumulation && layer != model.lm_head};
+    layer->parallel = {by_rows ? ParallelLinear::Cut::rows : ParallelLinear::Cut::columns, is_whole ? 1 : share.tensor,
+                       is_whole ? 1 : share.sequence, fuses_accumulation && layer != model.lm_head};
   }
 }
 
@@ -59,13 +65,15 @@ std::vector<Count> telling_stages(const ModelSpec& model, const ParallelLayout& 
   Count layer = 0;
   for (Count chunk = 0; chunk < std::ssize(dealt); ++chunk) {
     for (const Count end = layer + dealt[chunk]; layer < end; ++layer) {
-      contents[chunk % layout.pipeline].emplace(model.layer_kinds[layer], model.experts && layer >= model.experts->first_layer);
+      contents[chunk % layout.pipeline].emplace(model.layer_kinds[layer],
+                                                model.experts && layer >= model.experts->first_layer);
     }
   }
   std::vector<Count> stages;
   for (Count stage = 0; stage < layout.pipeline; ++stage) {
     const bool is_end = stage == 0 || stage + 1 == layout.pipeline;
-    if (is_end || std::find(contents.begin() + 1, contents.end(), contents[stage]) - contents.begin() == stage) stages.push_back(stage);
+    if (is_end || std::find(contents.begin() + 1, contents.end(), contents[stage]) - contents.begin() == stage)
+      stages.push_back(stage);
   }
   return stages;
 }

@@ -6,8 +6,8 @@
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/strategies/checkpointing.hpp"
-#include "simulator/strategies/tuning.hpp"
 #include "simulator/strategies/model_share.hpp"
+#include "simulator/strategies/tuning.hpp"
 
 namespace memplan {
 
@@ -49,17 +49,28 @@ Tensor buffer_for(const Parameter& parameter, const char* op, Role role, Count n
 }
 
 TunedModel::TunedModel(const Scenario& scenario)
-    : TunedModel(scenario, with_cut_projections(scenario.model, scenario.job.deepspeed ? scenario.job.deepspeed->tensor_ranks : 1), scenario.job) {
+    : TunedModel(
+          scenario,
+          with_cut_projections(scenario.model, scenario.job.deepspeed ? scenario.job.deepspeed->tensor_ranks : 1),
+          scenario.job) {
   if (spec_.share.tensor == 1) return;
   cut_linear_layers(model_, false);
+  Count largest = 0;
   for (const Parameter* parameter : all_) {
     const Count copies = parameter->name.find("_proj.") != std::string::npos ? spec_.share.tensor : 1;
-    uncut_bytes_ += copies * parameter->numel() * size_of(parameter->is_trainable() && !job_.is_pure_bf16 ? DType::fp32 : spec_.dtype);
+    uncut_bytes_ += copies * parameter->numel() *
+                    size_of(parameter->is_trainable() && !job_.is_pure_bf16 ? DType::fp32 : spec_.dtype);
+    if (copies > 1) largest = std::max(largest, copies * parameter->numel());
   }
+  uncut_bytes_ += largest * size_of(DType::bf16);  // each is cast, and then cut
 }
 
 TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Job& job) try
-    : job_(job), spec_(spec), model_(spec_, kernels_for(job, spec)), base_(model_.parameters()), total_parameters_(numel_of(base_)) {
+    : job_(job),
+      spec_(spec),
+      model_(spec_, kernels_for(job, spec)),
+      base_(model_.parameters()),
+      total_parameters_(numel_of(base_)) {
   if (spec.quantization.packs()) quantize();
   apply_tuning(model_, job);
   const bool peft_asks_for_gradients = job.checkpoints && job.tuning == Tuning::lora && !spec.quantization.packs();
@@ -172,7 +183,8 @@ void TunedModel::load_on_host() const {
   load_buffers();
   for (const Parameter* parameter : all_) {
     const bool is_adapter = parameter->index() >= std::ssize(base_);
-    if (is_adapter || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && !job_.is_pure_bf16)) parameter->tensor.impl()->dtype = DType::fp32;
+    if (is_adapter || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && !job_.is_pure_bf16))
+      parameter->tensor.impl()->dtype = DType::fp32;
   }
 }
 

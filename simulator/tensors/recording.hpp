@@ -84,8 +84,8 @@ struct Origin {
 // The tensor lifetimes of one rank, in program order.
 struct Recording {
   std::vector<Event> events;
-  std::vector<Role> roles;        // by StorageId
-  Bytes host_bytes_of_saver = 0;  // what rank 0 alone adds on the host while it saves
+  std::vector<Role> roles;         // by StorageId
+  Bytes host_bytes_of_saver = 0;   // what rank 0 alone adds on the host while it saves
   Bytes host_bytes_of_loader = 0;  // and what one rank of each node adds while it loads
   StepWork step;
   Count trainable_parameters = 0;  // of this rank's part of the model

@@ -26,6 +26,7 @@ class Hooks {
   // Around a block and its checkpoint.
   virtual Tensor before_block(const Module& /*block*/, const Tensor& input) { return input; }
   virtual void after_block(const Module& /*block*/, Tensor& /*output*/) {}
+  virtual bool stops_at_leaves() const { return true; }
   virtual void after_gradient(int /*parameter*/) {}
 };
 

@@ -26,7 +26,8 @@ inline void all_reduce(Bytes bytes, Overlap overlap = Overlap::none) { exchange(
 inline void exchange_among(Count ranks, Bytes bytes) {
   if (ranks == 1) return;
   runtime().spend(&Work::launches, 1);
-  runtime().spend(ranks <= runtime().ranks_per_node ? &Work::node_link_bytes : &Work::link_bytes, bytes / ranks * (ranks - 1));
+  runtime().spend(ranks <= runtime().ranks_per_node ? &Work::node_link_bytes : &Work::link_bytes,
+                  bytes / ranks * (ranks - 1));
 }
 
 // Between the device and `place`, either way.

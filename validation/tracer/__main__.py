@@ -30,7 +30,11 @@ def main() -> None:
 
     args = yaml.safe_load(options.config.read_text())
     kernels.skip_kernels(args.get("flash_attn") == "fa2")
-    from validation.tracer import chat, launch, training  # after the kernels, which the libraries look for as they are imported
+    from validation.tracer import (
+        chat,
+        launch,
+        training,
+    )  # after the kernels, which the libraries look for as they are imported
 
     if options.accelerate:
         launch.apply_accelerate_config(options.accelerate, options.devices)

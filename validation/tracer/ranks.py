@@ -40,3 +40,17 @@ def join_job_of(devices: int) -> None:
     _init_utils._init_intra_and_inter_node_groups = lambda group, seen: by_node(group, min(devices, RANKS_PER_NODE))
     dist.all_gather_into_tensor = gather_flat
     torch.nn.parallel.DistributedDataParallel.__init__ = construct_with_hook
+
+
+def trust_tensor_parallel_batches() -> None:
+    """AutoTP asks the absent ranks whether they have the same batch."""
+    import deepspeed
+
+    configure = getattr(deepspeed.DeepSpeedEngine, "_configure_tensor_parallel_states", None)
+
+    def configure_without_check(self: Any, *args: object) -> None:
+        if configure:
+            configure(self, *args)
+        self.first_dataloader_check.remove()
+
+    deepspeed.DeepSpeedEngine._configure_tensor_parallel_states = configure_without_check

@@ -76,10 +76,13 @@ def make_llamafactory_importable() -> None:
 
 def train(args: dict[str, Any], devices: int, lengths: list[int], image_side: int, mark: Mark) -> int:
     """Every rank gets the same samples, with `lengths` repeated in order. Returns the trainable parameters."""
-    if devices > 1 or args.get("deepspeed"):
+    uses_deepspeed = bool(args.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED"))
+    if devices > 1 or uses_deepspeed:
         ranks.join_job_of(devices)
     inputs.build_without_weights()
-    mark_phases(mark, bool(args.get("deepspeed")))
+    mark_phases(mark, uses_deepspeed)
+    if uses_deepspeed:
+        ranks.trust_tensor_parallel_batches()
     let_older_deepspeed_drop_groups()
     make_llamafactory_importable()
     from llamafactory.train.tuner import run_exp

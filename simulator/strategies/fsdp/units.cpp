@@ -21,10 +21,12 @@ Parameters wrap(const Module& module, const Fsdp& config, bool wraps_adapters, s
   Parameters own = module.own_parameters();
   std::erase_if(own, [&](const Parameter* parameter) { return parameter->owner != module.id(); });
   const bool is_adapter = wraps_adapters && !own.empty() && own.front()->is_trainable();
-  for (const Module* child : module.children()) std::ranges::copy(wrap(*child, config, wraps_adapters, units), std::back_inserter(own));
+  for (const Module* child : module.children())
+    std::ranges::copy(wrap(*child, config, wraps_adapters, units), std::back_inserter(own));
   const bool by_size = config.wrapping == Fsdp::Wrapping::by_size && !wraps_adapters;
   const bool wraps_layers = config.wrapping == Fsdp::Wrapping::by_layer || wraps_adapters;
-  const bool is_unit = by_size ? numel_of(own) >= config.fewest_wrapped : is_adapter || (wraps_layers && dynamic_cast<const Block*>(&module) != nullptr);
+  const bool is_unit = by_size ? numel_of(own) >= config.fewest_wrapped
+                               : is_adapter || (wraps_layers && dynamic_cast<const Block*>(&module) != nullptr);
   if (!is_unit || module.name().empty()) return own;
   units.push_back({&module, own});
   return {};
@@ -56,10 +58,16 @@ Tensor add_hook(const Tensor& tensor, std::function<void()> action) {
 }
 
 FsdpEngine::FsdpEngine(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks, bool wraps_adapters)
-    : model_(model), job_(job), config_(config), ranks_(ranks), units_(find_units(model, config, wraps_adapters)), optimizer_(model, job),
+    : model_(model),
+      job_(job),
+      config_(config),
+      ranks_(ranks),
+      units_(find_units(model, config, wraps_adapters)),
+      optimizer_(model, job),
       unit_by_module_(runtime().next_module, kNoUnit) {
   for (std::size_t unit = 0; unit < root(); ++unit) unit_by_module_[units_[unit].module->id()] = unit;
-  if (!config.loads_on_host || (model.module().spec().quantization.packs() && !runtime().behaviour.fsdp_unloads_quantized)) {
+  if (!config.loads_on_host ||
+      (model.module().spec().quantization.packs() && !runtime().behaviour.fsdp_unloads_quantized)) {
     model.load();
     return;
   }

@@ -25,6 +25,7 @@ Tensor add_hook(const Tensor& tensor, std::function<void()> action);
 // What both versions of FSDP share. A model's parameters hold no data: the engine has the shards and what is gathered.
 class FsdpEngine : public Engine {
  public:
+  bool stops_at_leaves() const override { return false; }
   void step() override;
   void save() override;
   void resume() override;

@@ -40,12 +40,15 @@ class Fsdp1 final : public FsdpEngine {
       if (flat.trains && job.half_precision && flat.shard.dtype() != DType::fp32) {
         flat.shard = buffer("to", Role::weights, flat.shard.numel(), DType::fp32, shard_place());
       }
-      if (config.offloads) flat.offloaded_gradient = buffer("gradient", Role::gradients, flat.shard.numel(), flat.shard.dtype(), Place::pinned);
+      if (config.offloads)
+        flat.offloaded_gradient =
+            buffer("gradient", Role::gradients, flat.shard.numel(), flat.shard.dtype(), Place::pinned);
     }
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       const Tensor& shard = flats_[unit].shard;
       show_dtype(unit, shard.dtype());
-      buffer("full parameter", Role::gathered_weights, config.group > 1 ? flats_[unit].numel : 0, shard.dtype());  // made, and emptied at once
+      buffer("full parameter", Role::gathered_weights, config.group > 1 ? flats_[unit].numel : 0,
+             shard.dtype());  // made, and emptied at once
       // The optimizer sees each original parameter's piece. This is the rank whose slice has the most that trains.
       Count left = shard.numel();
       for (const Parameter* parameter : units_[unit].parameters) {
@@ -89,8 +92,12 @@ class Fsdp1 final : public FsdpEngine {
     if (!config_.keeps_original_parameters) drop_gradients();
   }
 
-  Tensor before_block(const Module& block, const Tensor& input) override { return wraps_checkpoint(block) ? enter(unit_of(block), input) : input; }
-  Tensor before_forward(const Module& module, const Tensor& input) override { return wraps_checkpoint(module) ? input : enter(unit_of(module), input); }
+  Tensor before_block(const Module& block, const Tensor& input) override {
+    return wraps_checkpoint(block) ? enter(unit_of(block), input) : input;
+  }
+  Tensor before_forward(const Module& module, const Tensor& input) override {
+    return wraps_checkpoint(module) ? input : enter(unit_of(module), input);
+  }
   void after_block(const Module& block, Tensor& output) override {
     if (wraps_checkpoint(block)) leave(unit_of(block), output);
   }
@@ -100,7 +107,8 @@ class Fsdp1 final : public FsdpEngine {
 
  private:
   bool wraps_checkpoint(const Module& module) const {
-    return unit_of(module) != kNoUnit && runtime().behaviour.layers_checkpoint_themselves && dynamic_cast<const Block*>(&module) != nullptr;
+    return unit_of(module) != kNoUnit && runtime().behaviour.layers_checkpoint_themselves &&
+           dynamic_cast<const Block*>(&module) != nullptr;
   }
 
   void drop_gradients() {
@@ -121,11 +129,13 @@ class Fsdp1 final : public FsdpEngine {
     flat.compute_dtype = mixed_dtype_.value_or(dtype);
     flat.trains = std::ranges::any_of(unit.parameters, &Parameter::is_trainable);
     for (const Parameter* parameter : unit.parameters) {
-      if (parameter->tensor.dtype() != dtype || (parameter->is_trainable() != flat.trains && !config_.keeps_original_parameters)) {
+      if (parameter->tensor.dtype() != dtype ||
+          (parameter->is_trainable() != flat.trains && !config_.keeps_original_parameters)) {
         throw InputError("FSDP 1 cannot flatten " + parameter->name + " with " + unit.parameters.front()->name +
                          ", since they differ in dtype or in whether they train; train or freeze both, or use FSDP 2");
       }
-      if (!parameter->tensor.has_data()) parameter->tensor.set_data(buffer_for(*parameter, "weight", Role::weights, parameter->numel(), dtype));
+      if (!parameter->tensor.has_data())
+        parameter->tensor.set_data(buffer_for(*parameter, "weight", Role::weights, parameter->numel(), dtype));
     }
     if (config_.broadcasts_weights) broadcast(unit.parameters, {});
     const Tensor whole = buffer("flat weights", Role::weights, flat.numel, dtype);
@@ -147,7 +157,8 @@ class Fsdp1 final : public FsdpEngine {
       if (!casts) slice = copy;
     }
     if (flat.gathered) return;
-    flat.gathered = config_.group > 1 ? buffer("all_gather", Role::gathered_weights, flat.numel, flat.compute_dtype) : slice;
+    flat.gathered =
+        config_.group > 1 ? buffer("all_gather", Role::gathered_weights, flat.numel, flat.compute_dtype) : slice;
     spend_on_collective(flat.gathered.bytes(), is_ahead);
   }
 
@@ -159,7 +170,9 @@ class Fsdp1 final : public FsdpEngine {
     runtime().record(Event::Kind::stream_event);  // the rate limiter
   }
 
-  void prefetch(FlatParameter& flat) const {
+  void prefetch(std::size_t unit) {
+    FlatParameter& flat = flats_[unit];
+    show_dtype(unit, flat.compute_dtype);
     if (!std::exchange(flat.is_prefetched, true)) gather(flat, true);
   }
 
@@ -192,7 +205,8 @@ class Fsdp1 final : public FsdpEngine {
     show_dtype(unit, flat.compute_dtype);
     if (!flat.is_prefetched) gather(flat, !runtime().in_backward);  // the host runs ahead of the device
     if (is_first_pass_ && !runtime().in_backward) started_.push_back(unit);
-    if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size()) prefetch(flats_[started_[next_started_]]);
+    if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size())
+      prefetch(started_[next_started_]);
     if (!runtime().grad_enabled) return input;
     if (!flat.trains) return add_hook(input, [this, unit] { finish_backward(unit); });
     make_views(unit);
@@ -202,7 +216,8 @@ class Fsdp1 final : public FsdpEngine {
   void leave(std::size_t unit, Tensor& output) {
     if (unit == kNoUnit || flats_[unit].is_in_backward) return;
     FlatParameter& flat = flats_[unit];
-    if (flat.finished_as == 0 || flat.finished_as >= finished_.size() || finished_[flat.finished_as] != unit) flat.finished_as = finished_.size();
+    if (flat.finished_as == 0 || flat.finished_as >= finished_.size() || finished_[flat.finished_as] != unit)
+      flat.finished_as = finished_.size();
     finished_.push_back(unit);
     if (config_.group == 1 || (unit != root() && config_.reshards_after_forward)) release(flat);
     flat.is_prefetched = false;
@@ -214,7 +229,7 @@ class Fsdp1 final : public FsdpEngine {
 
   void prefetch_for_backward(const FlatParameter& flat, Fsdp::Prefetch when) {
     if (config_.backward_prefetch != when || flat.finished_as == 0) return;
-    if (FlatParameter& next = flats_[finished_[flat.finished_as - 1]]; next.awaits_backward) prefetch(next);
+    if (const std::size_t next = finished_[flat.finished_as - 1]; flats_[next].awaits_backward) prefetch(next);
   }
 
   void start_backward(std::size_t unit) {
@@ -250,8 +265,10 @@ class Fsdp1 final : public FsdpEngine {
     const Tensor whole = std::exchange(flat.gradient, {});
     whole.record_stream();
     spend_on_collective(whole.bytes(), true, true);
-    const Tensor slice = config_.group > 1 ? buffer("reduce_scatter", Role::gradients, flat.shard.numel(), whole.dtype()) : whole;
-    flat.sharded_gradient = slice.dtype() == flat.shard.dtype() ? slice : buffer("to", Role::gradients, slice.numel(), flat.shard.dtype());
+    const Tensor slice =
+        config_.group > 1 ? buffer("reduce_scatter", Role::gradients, flat.shard.numel(), whole.dtype()) : whole;
+    flat.sharded_gradient =
+        slice.dtype() == flat.shard.dtype() ? slice : buffer("to", Role::gradients, slice.numel(), flat.shard.dtype());
     transfer(flat.sharded_gradient.bytes(), shard_place());
   }
 

@@ -1,10 +1,11 @@
 // FSDP 2 shards each parameter along its first dimension. A unit is gathered into one buffer and copied out of it, and
 // that buffer lasts until the next is copied out. Its gradients are copied into another, which lasts until the next
-// unit reduces its own. There is no autocast: the gathered parameters are simply 16-bit.
+// unit reduces its own. It needs no autocast: the gathered parameters are simply 16-bit.
 
 #include "simulator/operators/views.hpp"
 #include "simulator/strategies/fsdp/units.hpp"
 #include "simulator/strategies/fsdp/versions.hpp"
+#include "simulator/strategies/plain_engine.hpp"
 #include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/spending.hpp"
 
@@ -29,7 +30,8 @@ class Fsdp2 final : public FsdpEngine {
  public:
   Fsdp2(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks)
       : FsdpEngine(model, job, config, ranks, false), groups_(units_.size()) {
-    const bool widens_all = job.half_precision && runtime().behaviour.fsdp2_widens_frozen && model.all().front()->tensor.dtype() != DType::fp32;
+    const bool widens_all = job.half_precision && runtime().behaviour.fsdp2_widens_frozen &&
+                            model.all().front()->tensor.dtype() != DType::fp32;
     std::vector<Tensor> replaced;  // accelerate holds the state dict, and FSDP its first shards, until set-up ends
     for (const Parameter* parameter : model.all()) replaced.push_back(parameter->tensor.detach());
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
@@ -52,7 +54,8 @@ class Fsdp2 final : public FsdpEngine {
   ModelOutput forward(const Batch& batch) override {
     const Scoped hooks(runtime().module_hooks, this);
     enter(root(), {});
-    ModelOutput output = model_(batch);
+    ModelOutput output =
+        run_under_autocast(model_, runtime().behaviour.fsdp2_autocasts ? job_.half_precision : std::nullopt, batch);
     leave(root(), output.loss ? output.loss : output.logits);
     last_arrived_ = {};
     return output;
@@ -90,7 +93,8 @@ class Fsdp2 final : public FsdpEngine {
   Tensor make_shard(const Parameter& parameter) {
     const DType dtype = parameter.tensor.dtype();
     const Count numel = padded_numel(parameter) / config_.group;
-    const Tensor whole = buffer_for(parameter, "weight", Role::weights, parameter.tensor.has_data() ? 0 : parameter.numel(), dtype);
+    const Tensor whole =
+        buffer_for(parameter, "weight", Role::weights, parameter.tensor.has_data() ? 0 : parameter.numel(), dtype);
     const Tensor shard = buffer_for(parameter, "shard", Role::weights, numel, dtype);
     buffer_for(parameter, "scatter", Role::weights, config_.fills_from_rank0 ? numel : 0, dtype);
     largest_gather_ = std::max(largest_gather_, parameter.numel());
@@ -113,7 +117,8 @@ class Fsdp2 final : public FsdpEngine {
       }
       transfer(shard.bytes(), Place::pinned);
       const Tensor copy = buffer("shard", Role::gathered_weights, shard.numel(), shard.dtype());
-      inputs.push_back(dtype == shard.dtype() ? copy : buffer("cast shard", Role::gathered_weights, shard.numel(), dtype));
+      inputs.push_back(dtype == shard.dtype() ? copy
+                                              : buffer("cast shard", Role::gathered_weights, shard.numel(), dtype));
     }
     inputs.push_back(buffer("cast shard", Role::gathered_weights, cast, DType::int8));
     group.arriving = buffer("all_gather", Role::gathered_weights, config_.group > 1 ? whole : 0, DType::int8);
@@ -126,7 +131,8 @@ class Fsdp2 final : public FsdpEngine {
     start_gather(unit, is_forward);  // there the host runs ahead of the device
     if (!group.arriving) return;
     for (const Parameter* parameter : units_[unit].parameters) {
-      group.gathered.push_back(buffer_for(*parameter, "gathered", Role::gathered_weights, padded_numel(*parameter), parameter->tensor.dtype()));
+      group.gathered.push_back(buffer_for(*parameter, "gathered", Role::gathered_weights, padded_numel(*parameter),
+                                          parameter->tensor.dtype()));
     }
     group.is_gathered = true;
     if (is_forward) last_arrived_ = group.arriving;
@@ -193,10 +199,12 @@ class Fsdp2 final : public FsdpEngine {
 
     const Scoped stream(runtime().stream, Stream::reduce);
     Tensor shards = buffer("reduce_scatter", Role::gradients, numel / config_.group, dtype);
-    if (const DType kept = trained_.front().dtype(); kept != dtype) shards = buffer("to", Role::gradients, shards.numel(), kept);
+    if (const DType kept = trained_.front().dtype(); kept != dtype)
+      shards = buffer("to", Role::gradients, shards.numel(), kept);
     transfer(shards.bytes(), shard_place());
     if (group.sharded_gradients) return;
-    group.sharded_gradients = config_.offloads ? buffer("gradient", Role::gradients, shards.numel(), shards.dtype(), Place::pinned) : shards;
+    group.sharded_gradients =
+        config_.offloads ? buffer("gradient", Role::gradients, shards.numel(), shards.dtype(), Place::pinned) : shards;
   }
 
   std::vector<ParameterGroup> groups_;  // by unit

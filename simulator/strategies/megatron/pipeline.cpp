@@ -10,8 +10,13 @@
 namespace memplan {
 
 Pipeline::Pipeline(const Scenario& scenario, const Workload& workload, const RecordingOptions& options)
-    : scenario_(scenario), layout_(scenario.job.megatron.value().layout), workload_(workload), options_(options),
-      index_(stage_of(workload.rank, scenario)), stage_(scenario, index_), in_flight_(layout_.chunks) {}
+    : scenario_(scenario),
+      layout_(scenario.job.megatron.value().layout),
+      workload_(workload),
+      options_(options),
+      index_(stage_of(workload.rank, scenario)),
+      stage_(scenario, index_),
+      in_flight_(layout_.chunks) {}
 
 Count Pipeline::chunk_of(Count turn) const { return turn / layout_.pipeline % layout_.chunks; }
 
@@ -30,7 +35,8 @@ Pipeline::InFlight Pipeline::forward(Count chunk, const BatchShape& shape) const
     runtime().spend(&Work::hidden_link_bytes, 2 * batch.received.bytes());
   }
   const Tensor output = model(batch).loss;
-  if (!spec.share.has_head && output.impl().get() != batch.received.impl().get()) output.drop_data();  // once it is sent
+  if (!spec.share.has_head && output.impl().get() != batch.received.impl().get())
+    output.drop_data();  // once it is sent
   return {batch.received, output};
 }
 
@@ -44,7 +50,8 @@ void Pipeline::backward(Count chunk) {
 bool Pipeline::run_step(Count micro_batches) {
   const Count turns = micro_batches * layout_.chunks;
   const Count later_stages = layout_.pipeline - index_ - 1;
-  const Count ahead = std::min(turns, layout_.chunks == 1 ? later_stages : 2 * later_stages + (layout_.chunks - 1) * layout_.pipeline);
+  const Count ahead =
+      std::min(turns, layout_.chunks == 1 ? later_stages : 2 * later_stages + (layout_.chunks - 1) * layout_.pipeline);
   for (Count turn = 0; turn < turns + ahead; ++turn) {
     if (turn < turns) in_flight_[chunk_of(turn)].push_back(forward(chunk_of(turn), workload_.train));
     if (!goes_on()) return false;
@@ -56,7 +63,8 @@ bool Pipeline::run_step(Count micro_batches) {
 void Pipeline::train() {
   Runtime& state = runtime();
   const Count all = scenario_.job.accumulation;
-  const Count settling = layout_.chunks == 1 ? layout_.pipeline - index_ + 1 : 3 * layout_.pipeline;  // then the turns repeat
+  const Count settling =
+      layout_.chunks == 1 ? layout_.pipeline - index_ + 1 : 3 * layout_.pipeline;  // then the turns repeat
   const Count simulated = options_.skips_repeats ? std::min(all, settling) : all;
   const auto step = [&] {
     state.enter(Phase::optimizer_step);
@@ -64,7 +72,10 @@ void Pipeline::train() {
     state.record(Event::Kind::synchronize);
     state.record(Event::Kind::step_end);
   };
-  if (!run_step(options_.skips_repeats && layout_.chunks == 1 ? 1 : std::min(simulated, options_.skips_repeats ? layout_.pipeline : all))) return;
+  if (!run_step(options_.skips_repeats && layout_.chunks == 1
+                    ? 1
+                    : std::min(simulated, options_.skips_repeats ? layout_.pipeline : all)))
+    return;
   step();
 
   // The step lasts for its micro-batches, and for the bubble in which the pipeline fills and drains.

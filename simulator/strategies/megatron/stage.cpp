@@ -17,7 +17,8 @@ MegatronStage::MegatronStage(const Scenario& scenario, Count stage)
     : scenario_(scenario), config_(scenario.job.megatron.value()), dtype_(scenario.job.half_precision.value()) {
   const ParallelLayout& layout = config_.layout;
   dense_.ranks = scenario.cluster.ranks / (layout.pipeline * layout.tensor);
-  experts_.ranks = std::max<Count>(scenario.cluster.ranks / (layout.pipeline * layout.experts * layout.expert_tensor), 1);
+  experts_.ranks =
+      std::max<Count>(scenario.cluster.ranks / (layout.pipeline * layout.experts * layout.expert_tensor), 1);
   runtime().accumulates_in_products = config_.fuses_accumulation;
   for (Count chunk = 0; chunk < layout.chunks; ++chunk) {
     ModelSpec& spec = specs_.emplace_back(megatron_chunk(scenario.model, layout, chunk * layout.pipeline + stage));
@@ -25,7 +26,8 @@ MegatronStage::MegatronStage(const Scenario& scenario, Count stage)
     load(chunks_.emplace_back(scenario, spec, scenario.job));
   }
   const Count numel = dense_.numel + experts_.numel;
-  buffers_.push_back(buffer("main gradients", Role::gradients, numel, dtype_ == DType::bf16 ? DType::fp32 : dtype_));
+  buffers_.push_back(
+      buffer("main gradients", Role::gradients, numel, config_.has_fp32_gradients ? DType::fp32 : dtype_));
   if (config_.shards_optimizer) {
     const Tensor flat = buffer("flat weights", Role::weights, numel, dtype_);
     for (const TunedModel& chunk : chunks_) {
@@ -41,7 +43,7 @@ void MegatronStage::load(const TunedModel& chunk) {
     parameter->tensor.set_data(buffer_for(*parameter, "weight", Role::weights, parameter->numel(), dtype_));
     if (parameter->is_trainable()) (is_expert(*parameter) ? experts_ : dense_).numel += parameter->numel();
   }
-  for (Count layer = 0; DecoderLayer* block : chunk.module().all<DecoderLayer>()) {
+  for (Count layer = 0; DecoderLayer * block : chunk.module().all<DecoderLayer>()) {
     if (layer++ >= config_.recomputed_layers.value_or(layer)) block->wrapper = nullptr;
   }
 }
@@ -74,19 +76,22 @@ void MegatronStage::after_gradient(int parameter) {
 
 void MegatronStage::spend_on_replicas() const {
   const auto exchange_with = [](const Replicated& part, Bytes each, bool overlaps) {
-    if (part.ranks > 1) exchange(part.numel * each / part.ranks * (part.ranks - 1), overlaps ? Overlap::with_compute : Overlap::none);
+    if (part.ranks > 1)
+      exchange(part.numel * each / part.ranks * (part.ranks - 1), overlaps ? Overlap::with_compute : Overlap::none);
   };
   for (const Replicated& part : {dense_, experts_}) {
-    exchange_with(part, size_of(buffers_.front().dtype()) * (config_.shards_optimizer ? 1 : 2), config_.overlaps_gradients);
+    exchange_with(part, size_of(buffers_.front().dtype()) * (config_.shards_optimizer ? 1 : 2),
+                  config_.overlaps_gradients);
     if (config_.shards_optimizer) exchange_with(part, size_of(dtype_), config_.overlaps_weights);
   }
 }
 
 void MegatronStage::step() {
   constexpr Bytes kAccesses = 10;  // of fused Adam, with the clipping
-  const Tensor widened = buffer("to", Role::gradients, dtype_ == DType::bf16 ? 0 : own_numel(), DType::fp32);
+  const Tensor widened = buffer("to", Role::gradients, config_.has_fp32_gradients ? 0 : own_numel(), DType::fp32);
   if (moments_.empty()) {
-    for (const char* name : {"exp_avg", "exp_avg_sq"}) moments_.push_back(buffer(name, Role::optimizer, own_numel(), DType::fp32));
+    for (const char* name : {"exp_avg", "exp_avg_sq"})
+      moments_.push_back(buffer(name, Role::optimizer, own_numel(), DType::fp32));
   }
   runtime().spend(&Work::memory_bytes, kAccesses * moments_.front().bytes());
 }
@@ -96,7 +101,9 @@ void MegatronStage::save() const {
   const Count node = scenario_.cluster.ranks_per_node();
   const Bytes each = size_of(dtype_) + (scenario_.job.saves_optimizer ? 3 * size_of(DType::fp32) : 0);
   const Count stage_ranks = scenario_.cluster.ranks / config_.layout.pipeline;
-  const auto of_node = [&](const Replicated& part) { return each * part.numel * std::min(node, stage_ranks / part.ranks * ceil_div(node, stage_ranks)); };
+  const auto of_node = [&](const Replicated& part) {
+    return each * part.numel * std::min(node, stage_ranks / part.ranks * ceil_div(node, stage_ranks));
+  };
   runtime().recording.host_bytes_of_saver = of_node(dense_) + of_node(experts_);
 }
 

@@ -1,0 +1,103 @@
+import subprocess
+
+import pytest
+import yaml
+
+from tests.jobs import A100, EIGHT_A100, FULL, GIB, LLAMA_PARAMETERS, LORA, QWEN_PARAMETERS, ROOT, warning_ids
+
+CONFIG = ROOT / "examples" / "fsdp2.yaml"
+SMALL = [FULL, "per_device_train_batch_size=1", "cutoff_len=512"]
+
+
+def launcher(memplan, **settings):
+    section = {
+        f"fsdp_{key}": value for key, value in ({"auto_wrap_policy": "TRANSFORMER_BASED_WRAP"} | settings).items()
+    }
+    return [
+        "--accelerate",
+        memplan.write("accelerate.json", {"distributed_type": "FSDP", "num_processes": 8, "fsdp_config": section}),
+    ]
+
+
+def test_a_rank_keeps_an_eighth_of_the_weights_and_of_adams_state(memplan):
+    report = memplan.json("check", *SMALL, *A100, "--accelerate", CONFIG)
+    assert report["devices"] == 8
+    assert report["tensors"]["resident_bytes"] == pytest.approx(12 * QWEN_PARAMETERS / 8, rel=0.001)
+
+
+def test_hybrid_sharding_stops_at_the_node(memplan):
+    def resident(strategy, devices):
+        return memplan.json(
+            "check", *SMALL, *A100, "--devices", devices, *launcher(memplan, sharding_strategy=strategy)
+        )["tensors"]["resident_bytes"]
+
+    assert resident("HYBRID_SHARD", 32) == resident("FULL_SHARD", 8) == pytest.approx(4 * resident(1, 32), rel=0.001)
+
+
+def test_fsdp_1_piles_up_whole_gradients_while_it_accumulates(memplan):
+    def forward(steps):
+        job = [*SMALL, f"gradient_accumulation_steps={steps}", *A100, *launcher(memplan, use_orig_params=False)]
+        return memplan.json("check", *job)["tensors"]["phase_peak_bytes"]["forward"]
+
+    assert forward(2) - forward(1) == pytest.approx(2 * QWEN_PARAMETERS, rel=0.01)
+
+
+def test_the_trainers_keys_alone_load_the_whole_model_on_each_device(memplan):
+    job = [LORA, "model_name_or_path=Llama-3.1-70B", *EIGHT_A100]
+    report = memplan.json("check", *job, "fsdp=full_shard auto_wrap")
+    assert (report["oom"]["phase"], "fsdp_loads_whole_model" in warning_ids(report)) == ("setup", True)
+    assert memplan.json("check", *job, *launcher(memplan))["verdict"] == "fits"
+    plan = memplan.json("plan", *job, "fsdp=full_shard auto_wrap")["plans"][0]
+    assert plan["changes"]["fsdp_config.fsdp_cpu_ram_efficient_loading"] is True
+
+
+def test_a_whole_save_passes_through_the_first_ranks_host(memplan):
+    job = [LORA, "finetuning_type=full", "pure_bf16=true", "bf16=false", *A100]
+    host = memplan.json("check", *job, *launcher(memplan))["host"]
+    processes, two_moments = 8 * 3 * GIB, 2 * 2 * LLAMA_PARAMETERS
+    assert (host["phase"], host["peak_bytes"]) == ("save", pytest.approx(processes + two_moments, rel=0.01))
+
+
+def test_a_pasted_launch_names_the_config(memplan):
+    pasted = memplan.run("check", *A100, "--", "accelerate", "launch", "--config_file", CONFIG, "src/train.py", FULL)
+    assert pasted.stdout == memplan.run("check", FULL, *A100, "--accelerate", CONFIG).stdout != ""
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "cause"),
+    [
+        ({"activation_checkpointing": True}, [], "activation_checkpointing"),
+        ({"sharding_strategy": "FULL_SHRAD"}, [], "the nearest is full_shard"),
+        ({"transformer_layer_cls_to_wrap": "Qwen3MLP"}, [], "only the decoder's layers"),
+        ({}, ["deepspeed=ds_z2_config.json"], "keep one"),
+        ({}, ["finetuning_type=lora", "quantization_bit=8"], "quantization_bit"),
+        ({}, ["model_name_or_path=Qwen2.5-VL-3B"], "cannot flatten"),
+        ({"version": 2}, ["--stack", "torch=2.4"], "FSDP 2 needs"),
+    ],
+)
+def test_what_is_not_modelled_or_does_not_run_is_refused_by_name(memplan, settings, arguments, cause):
+    assert cause in memplan.error("check", FULL, *arguments, *A100, *launcher(memplan, **settings))
+
+
+@pytest.mark.parametrize("options", [["--accelerate", CONFIG], ["--allow", "fsdp", "--keep", "deepspeed"]])
+def test_a_plan_writes_the_launchers_config_and_means_what_it_simulated(memplan, options):
+    hardware = ["--device", "a100-40gb", "--devices", 8]
+    plan = memplan.json("plan", FULL, *hardware, *options, "--out", "out")["plans"][0]
+    variables = [f"--env={name}={value}" for name, value in plan["env"].items()]
+    assert (
+        memplan.json("check", "out/train.yaml", *hardware[:2], "--accelerate", "out/accelerate.yaml", *variables)
+        == plan["report"]
+    )
+    assert yaml.safe_load((memplan.folder / "out/accelerate.yaml").read_text())["mixed_precision"] == "bf16"
+    memplan.write("bin/accelerate", '#!/bin/sh\necho "$@"').chmod(0o755)
+    words = subprocess.check_output(
+        ["sh", "out/launch.sh"], cwd=memplan.folder, env={"PATH": f"{memplan.folder}/bin:/usr/bin:/bin"}, text=True
+    ).split()
+    assert words == [
+        "launch",
+        "--config_file",
+        f"{memplan.folder}/out/accelerate.yaml",
+        "-m",
+        "llamafactory.launcher",
+        f"{memplan.folder}/out/train.yaml",
+    ]
