@@ -100,7 +100,7 @@ std::vector<Sharding> Choices::shardings() const {
   std::vector<Sharding> found;
   if (!job().deepspeed && !wishes_.needs_deepspeed) found.push_back(own_.sharding);
   const bool is_alone = scenario_.cluster.ranks == 1;
-  if (!is_alone) found.insert(found.end(), {{.stage = 1}, {.stage = 2}, {.stage = 3}});
+  for (int stage = 1; stage <= 3 && !is_alone; ++stage) found.push_back({.stage = stage});
   if (is_alone && (job().deepspeed || wishes_.needs_deepspeed)) found.push_back({.stage = 2});
   for (const bool pins_memory : {true, false}) {  // unpinned memory is slower, but is not rounded up
     if (job().optimizer > OptimizerKind::fused_adamw || (!pins_memory && !scenario_.cluster.host_memory)) break;
@@ -127,6 +127,7 @@ std::vector<Sharding> Choices::fsdp_shardings() const {
   if (job().resumes || pins_.holds("fsdp") || (scenario_.cluster.ranks == 1 && !job().fsdp)) return found;
   for (const auto& [version, stage, offloads] :
        {std::tuple{2, 2, false}, {1, 2, false}, {2, 3, false}, {1, 3, false}, {1, 3, true}}) {
+    if (offloads != own_.sharding.offloads_optimizer && pins_.holds("offload_optimizer")) continue;
     const Sharding sharding{stage, offloads, offloads, true, false, version};
     Sources sources = base_;
     set_sharding(sources, sharding);

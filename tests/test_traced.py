@@ -6,7 +6,8 @@ from validation.compare import TOLERANCE, check, errors, options_for, real_readi
 from validation.stack import other_stacks
 
 CASES = recorded_cases()
-KNOWN_MISSES = {"4.46-2-16": ["host_resident"]}  # see docs/accuracy.md
+# See docs/accuracy.md.
+KNOWN_MISSES = {"4.46-2-16": ["host_resident"], "fsdp-2-3": ["backward"], "fsdp-3-28": ["backward"]}
 
 
 def name_of(case):

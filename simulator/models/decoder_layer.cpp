@@ -18,7 +18,8 @@ DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& spec, K
   if (spec.experts && index >= spec.experts->first_layer) {
     mlp_ = make<SparseMoe>(spec);
   } else {
-    mlp_ = make<GatedMlp>("mlp", spec.names, spec.hidden_size, spec.intermediate_size, spec.has_mlp_bias,
+    const bool has_bias = spec.has_mlp_bias && !spec.liger.mlp;  // Liger's class is built without
+    mlp_ = make<GatedMlp>("mlp", spec.names, spec.hidden_size, spec.intermediate_size, has_bias,
                           gating_of(spec, spec.liger.mlp));
   }
   const auto norm = [&](const char* name) {

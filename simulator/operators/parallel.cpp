@@ -86,7 +86,8 @@ Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& va
   const bool swaps = context > 1 && kernels.context_swaps_heads;
   const Count length = query.size(1) * context;
   const Count keys = window > 0 && window < length ? window - window * window / (2 * length) : ceil_div(length, 2);
-  const double flops = 2 * static_cast<double>(query.numel() / query.size(-1)) *
+  const Count rows = query.numel() / query.size(-1);
+  const double flops = 2 * static_cast<double>(rows) *
                        static_cast<double>(keys * (query.size(-1) + value.size(-1)));
   const std::array inputs = {dense(query), dense(key), dense(value)};
   const Bytes passed =

@@ -18,6 +18,8 @@ struct FlatParameter {
   bool trains = false;
   Tensor shard;
   Tensor offloaded_gradient;
+  Tensor viewed_copy;  // an offloaded shard on the device, which lasts as long as the parameters are views of it
+  Tensor saved_copy;  // the forward pass's, which autograd holds where nothing is sharded
   Tensor gathered;
   Tensor gradient;  // whole
   Tensor sharded_gradient;
@@ -82,7 +84,7 @@ class Fsdp1 final : public FsdpEngine {
     for (FlatParameter& flat : flats_) {
       if (frees_in_backward()) release(flat);
       flat.is_in_backward = flat.awaits_backward = flat.is_prefetched = false;
-      if (config_.offloads) flat.sharded_gradient = {};
+      if (config_.offloads) flat.sharded_gradient = flat.saved_copy = {};
     }
     finished_.clear();
   }
@@ -142,6 +144,7 @@ class Fsdp1 final : public FsdpEngine {
     flat.shard = config_.group > 1 ? buffer("shard", Role::weights, flat.numel / config_.group, dtype) : whole;
     if (config_.offloads) flat.shard = buffer("shard", Role::weights, flat.shard.numel(), dtype, Place::pinned);
     for (const Parameter* parameter : unit.parameters) parameter->tensor.set_data(without_data({}, flat.compute_dtype));
+    if (config_.offloads && config_.group == 1 && !config_.keeps_original_parameters) flat.viewed_copy = whole;
     largest_gather_ = std::max(largest_gather_, flat.numel);
   }
 
@@ -155,6 +158,7 @@ class Fsdp1 final : public FsdpEngine {
       const Tensor copy = buffer("shard", Role::gathered_weights, numel, flat.shard.dtype());
       transfer(copy.bytes(), Place::pinned);
       if (!casts) slice = copy;
+      flat.viewed_copy = !casts && (config_.keeps_original_parameters || config_.group == 1) ? copy : Tensor{};
     }
     if (flat.gathered) return;
     flat.gathered =
@@ -162,7 +166,8 @@ class Fsdp1 final : public FsdpEngine {
     spend_on_collective(flat.gathered.bytes(), is_ahead);
   }
 
-  static void release(FlatParameter& flat) {
+  void release(FlatParameter& flat) const {
+    if (config_.group > 1) flat.viewed_copy = {};
     flat.is_prefetched = false;
     if (!flat.gathered) return;
     flat.gathered.record_stream();
@@ -235,6 +240,7 @@ class Fsdp1 final : public FsdpEngine {
   void start_backward(std::size_t unit) {
     FlatParameter& flat = flats_[unit];
     flat.is_in_backward = true;
+    if (config_.group == 1) flat.saved_copy = flat.viewed_copy;
     show_dtype(unit, flat.compute_dtype);
     runtime().spend(&Work::module_hooks, 1);
     if (std::exchange(flat.awaits_backward, false) && !flat.is_prefetched) gather(flat, false);
@@ -244,6 +250,8 @@ class Fsdp1 final : public FsdpEngine {
   void finish_backward(std::size_t unit) {
     FlatParameter& flat = flats_[unit];
     flat.is_in_backward = false;
+    flat.saved_copy = {};
+    if (config_.group > 1) flat.viewed_copy = {};
     show_dtype(unit, flat.shard.dtype());
     if (frees_in_backward()) release(flat);
     prefetch_for_backward(flat, Fsdp::Prefetch::after_gradients);
