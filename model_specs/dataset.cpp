@@ -45,8 +45,9 @@ void add_pictures(const Json& list, bool are_videos, const PictureSizer& sizer, 
     const Count height = whole(size[1], kLargestSide, "a height");
     patches +=
         are_videos ? sizer.video(width, height, whole(size[2], kMostFrames, "the frames")) : sizer.image(width, height);
-    if (sizer.tokens_of(patches) > kLongestSample)
+    if (sizer.tokens_of(patches) > kLongestSample) {
       throw InputError("its pictures are past the limit of a sample's length");
+    }
   }
 }
 

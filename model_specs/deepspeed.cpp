@@ -195,8 +195,9 @@ DeepSpeed read_deepspeed(const Document& document, const Job& job, const ModelSp
   DeepSpeed config;
   config.stage = static_cast<int>(zero.count("stage", 0, {0, 3}));
   config.tensor_ranks = read_tensor_ranks(top.section("tensor_parallel"), model, ranks);
-  if (config.tensor_ranks > 1 && config.stage == 3)
+  if (config.tensor_ranks > 1 && config.stage == 3) {
     zero.fail("stage", "DeepSpeed refuses it with tensor_parallel; use stage 2");
+  }
   check_agreement(top, job, ranks / config.tensor_ranks);
   if (config.stage == 3 && job.is_pure_bf16) zero.fail("stage", "LLaMA-Factory refuses it with pure_bf16; use stage 2");
   if (job.is_pure_bf16 && !job.half_precision) {

@@ -64,8 +64,9 @@ void read_shared_keys(const Fields& config, bool efficient_by_default, Fsdp& fsd
   fsdp.keeps_original_parameters = config.flag("use_orig_params", true);
   fsdp.broadcasts_weights = config.flag("sync_module_states", true);
   fsdp.fills_from_rank0 = config.flag("cpu_ram_efficient_loading", efficient_by_default);
-  if (fsdp.fills_from_rank0 && !fsdp.broadcasts_weights)
+  if (fsdp.fills_from_rank0 && !fsdp.broadcasts_weights) {
     config.fail("sync_module_states", "cpu_ram_efficient_loading needs it; set it to true");
+  }
 }
 
 Fsdp read_launchers(const Fields& config, Count ranks, Count ranks_per_node, Warnings& warnings) {

@@ -30,7 +30,7 @@ struct Patches {
   Count total = 0;
   Count of_largest = 0;
 
-  auto operator<=>(const Patches&) const = default;
+  auto operator<=>(const Patches&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
   void operator+=(const Patches& more) { *this = {total + more.total, std::max(of_largest, more.of_largest)}; }
   void cover(const Patches& other) { *this = {std::max(total, other.total), std::max(of_largest, other.of_largest)}; }
   Pictures as_pictures() const;

@@ -138,8 +138,10 @@ bool uses_megatron(const Fields& train, const Environment& environment) {
 
 void warn_of_megatron_keys(const Fields& train, Warnings& warnings) {
   for (const std::string& key : train.keys()) {
-    if (!is_megatron_key(key) || !train.is_active(key) || std::find(kSizes.begin(), kSizes.end(), key) != kSizes.end())
+    if (!is_megatron_key(key) || !train.is_active(key) ||
+        std::find(kSizes.begin(), kSizes.end(), key) != kSizes.end()) {
       continue;
+    }
     warnings.push_back(
         {"unknown_key",
          train.describe(key) + ": a key of Megatron alone, left out of the simulation; --env USE_MCA=1 turns that on"});
@@ -169,8 +171,9 @@ Megatron read_megatron(const Fields& train, const Fields& additional, const Mode
             ? "not modelled with linear attention or a vision tower"
             : fmt::format("with a2a, tensor × context parallelism must divide the {} key-value heads", model.kv_heads));
   }
-  if (model.experts && layout.tensor > 1 && !layout.splits_sequence)
+  if (model.experts && layout.tensor > 1 && !layout.splits_sequence) {
     train.fail("sequence_parallel", "Megatron needs it for experts under tensor parallelism; set it to true");
+  }
   read_recomputation(keys, megatron, job);
   keys.choice("optimizer", {"adam"});
   megatron.shards_optimizer = keys.flag("use_distributed_optimizer");

@@ -20,8 +20,9 @@ std::vector<Count> divisors_of(Count number, Count most) {
 std::vector<std::pair<Count, const char*>> cut_widths(const ModelSpec& model) {
   std::vector<std::pair<Count, const char*>> widths = {{model.heads, "heads"}};
   if (!model.latent) widths.emplace_back(model.kv_heads, "key-value heads");
-  if (!model.experts || model.experts->first_layer > 0)
+  if (!model.experts || model.experts->first_layer > 0) {
     widths.emplace_back(model.intermediate_size, "channels of the MLP");
+  }
   if (model.experts) widths.emplace_back(model.experts->shared_width, "channels of the shared expert");
   if (model.delta_rule) widths.emplace_back(model.delta_rule->key_heads, "linear-attention heads");
   return widths;
@@ -37,8 +38,9 @@ std::vector<Count> ParallelLayout::layers_by_chunk(Count layers) const {
   const Count even_chunks = (pipeline - named_stages) * chunks;
   if (rest < 0 || even_chunks < 0 || (even_chunks == 0 ? rest != 0 : rest % even_chunks != 0 || rest == 0)) return {};
   if (first_stage_layers.value_or(0) % chunks != 0 || last_stage_layers.value_or(0) % chunks != 0 ||
-      (named_stages > 0 && slots > layers))
+      (named_stages > 0 && slots > layers)) {
     return {};
+  }
   std::vector<Count> dealt(count, rest / std::max<Count>(even_chunks, 1));
   for (Count chunk = 0; chunk < chunks; ++chunk) {
     if (first_stage_layers) dealt[chunk * pipeline] = *first_stage_layers / chunks;
@@ -51,8 +53,9 @@ std::vector<Count> ParallelLayout::layers_by_chunk(Count layers) const {
 
 std::string misfit_of(const ParallelLayout& layout, const ModelSpec& model, Count ranks, Count accumulation) {
   for (const auto& [width, what] : cut_widths(model)) {
-    if (width % layout.tensor != 0)
+    if (width % layout.tensor != 0) {
       return fmt::format("tensor_model_parallel_size: {}: does not divide the {} {}", layout.tensor, width, what);
+    }
   }
   if (layout.layers_by_chunk(model.layers).empty()) {
     return fmt::format("pipeline_model_parallel_size: {}: the {} layers cannot be dealt out to {} chunks as asked",

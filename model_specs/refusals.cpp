@@ -108,8 +108,9 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
   const Job& job = scenario.job;
   const Quantization& weights = scenario.model.quantization;
   if (job.deepspeed || job.megatron) throw InputError("FSDP does not go together with DeepSpeed or Megatron; keep one");
-  if (job.stage == Stage::rm || job.stage == Stage::chat)
+  if (job.stage == Stage::rm || job.stage == Stage::chat) {
     train.fail("stage", "a reward model or a chat under FSDP is not modelled; use DeepSpeed");
+  }
   if (weights.packs() && (weights.method != Method::bnb4 || fsdp.version == 2)) {
     train.fail(weights.is_bitsandbytes() ? "quantization_bit" : "model_name_or_path",
                "of quantized weights, only quantization_bit: 4 under FSDP 1 is modelled");
@@ -125,10 +126,12 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
                "not modelled under FSDP; use DeepSpeed");
   }
   if (fsdp.version == 1) return;
-  if (!scenario.stack.behaviour.has_fsdp2)
+  if (!scenario.stack.behaviour.has_fsdp2) {
     throw InputError("--stack: FSDP 2 needs torch 2.6 and accelerate 1.6; use newer ones, or fsdp_version: 1");
-  if (fsdp.wrapping == Fsdp::Wrapping::by_size)
+  }
+  if (fsdp.wrapping == Fsdp::Wrapping::by_size) {
     throw InputError("min_num_params: wrapping by size is not modelled for FSDP 2; wrap the layers");
+  }
 }
 
 }  // namespace

@@ -19,8 +19,9 @@ std::string what_hides_order(const Fields& train, const Behaviour& behaviour, bo
   }
   if (!shuffles) return "";
   // These draw from PyTorch's global generator, which set-up has used an unknown number of times.
-  if (train.flag("group_by_length") || train.text("train_sampling_strategy") == "group_by_length")
+  if (train.flag("group_by_length") || train.text("train_sampling_strategy") == "group_by_length") {
     return "group_by_length";
+  }
   return behaviour.seeds_each_epoch ? "" : "transformers before 4.38";
 }
 
@@ -55,8 +56,9 @@ Schedule read_schedule(const Fields& train, const Behaviour& behaviour) {
       .evaluates_first = train.flag("eval_on_start")};
   schedule.hides_order = what_hides_order(train, behaviour, schedule.shuffles);
   if (const Count steps = train.count("max_steps", -1, {-1, kMostSteps}); steps > 0) schedule.steps = steps;
-  if (!schedule.steps && train.flag("streaming"))
+  if (!schedule.steps && train.flag("streaming")) {
     train.fail("max_steps", "missing; LLaMA-Factory needs it with streaming");
+  }
   if (!train.flag("ignore_data_skip")) schedule.steps_done = steps_of_checkpoint(train.text("resume_from_checkpoint"));
   schedule.evaluations = read_interval(train, train.text("eval_strategy"), "eval_steps",
                                        train.number("logging_steps", kUsualInterval, 0, kMostSteps));

@@ -131,8 +131,9 @@ std::vector<Sharding> Choices::fsdp_shardings() const {
     const Sharding sharding{stage, offloads, offloads, true, false, version};
     Sources sources = base_;
     set_sharding(sources, sharding);
-    if (sharding != own_.sharding && pins_.allow(base_, sources) && runs(sources) && can_be_built(resolve(sources)))
+    if (sharding != own_.sharding && pins_.allow(base_, sources) && runs(sources) && can_be_built(resolve(sources))) {
       found.push_back(sharding);
+    }
   }
   return found;
 }

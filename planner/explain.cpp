@@ -19,8 +19,9 @@ std::vector<std::string> packages_of(const Sources& sources) {
   const bool is_cuda = sources.hardware.device.platform == Platform::cuda;
   std::vector<std::string> packages;
   if (sources.deepspeed) packages.emplace_back("deepspeed");
-  if (uses_megatron(train, sources.environment))
+  if (uses_megatron(train, sources.environment)) {
     packages.insert(packages.end(), {"mcore_adapter", "megatron-core", "transformer-engine"});
+  }
   if (is_cuda && (attention == "fa2" || attention == "yes")) packages.emplace_back("flash-attn");
   if (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel")) packages.emplace_back("liger-kernel");
   if (train.is_active("quantization_bit") || train.text("optim").ends_with("bit")) {

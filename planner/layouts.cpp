@@ -52,8 +52,9 @@ void set_layout(Sources& sources, const ParallelLayout& layout) {
   set_key(sources, "account_for_embedding_in_pipeline_split", layout.embedding_counts_as_layer, false);
   set_key(sources, "account_for_loss_in_pipeline_split", layout.loss_counts_as_layer, false);
   for (const char* key :
-       {"expert_tensor_parallel_size", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"})
+       {"expert_tensor_parallel_size", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"}) {
     set_key(sources, key, {}, {});
+  }
 }
 
 void set_recomputation(Sources& sources, bool recomputes) {
@@ -64,12 +65,14 @@ void set_recomputation(Sources& sources, bool recomputes) {
 // With the settings of LLaMA-Factory's examples, which change nothing that is learned.
 Sources on_megatron(Sources sources, const Pins& pins) {
   if (!uses_megatron(Fields(sources.train), sources.environment)) {
-    for (const char* key : {"deepspeed", "fsdp", "fsdp_config", "enable_liger_kernel", "use_liger_kernel"})
+    for (const char* key : {"deepspeed", "fsdp", "fsdp_config", "enable_liger_kernel", "use_liger_kernel"}) {
       sources.train.erase(key);
+    }
     sources.deepspeed.reset();
     sources.accelerate.reset();
-    for (const char* key : {"apply_rope_fusion", "overlap_grad_reduce", "overlap_param_gather"})
+    for (const char* key : {"apply_rope_fusion", "overlap_grad_reduce", "overlap_param_gather"}) {
       sources.train.set(key, true);
+    }
   }
   sources.environment["USE_MCA"] = "1";
   for (const char* key : {"use_distributed_optimizer", "bias_activation_fusion"}) {
@@ -140,8 +143,9 @@ class LayoutSearch {
     set_recomputation(sources, recomputes);
     sources.train.set("per_device_train_batch_size", way.batch);
     set_key(sources, "gradient_accumulation_steps", accumulation_of(way), 1);
-    if (scenario_.job.eval_batch > way.batch && !pins_.holds("per_device_eval_batch_size"))
+    if (scenario_.job.eval_batch > way.batch && !pins_.holds("per_device_eval_batch_size")) {
       sources.train.set("per_device_eval_batch_size", way.batch);
+    }
     return keeps_pins(sources) && runs(sources) ? std::optional(sources) : std::nullopt;
   }
 
@@ -222,8 +226,9 @@ class LayoutSearch {
           for (const Count batch : std::set<Count>{1, 2, 4, scenario_.job.batch}) {
             Way way{layout, batch};
             if (accumulation_of(way) == 0 ||
-                !misfit_of(layout, scenario_.model, cluster.ranks, accumulation_of(way)).empty())
+                !misfit_of(layout, scenario_.model, cluster.ranks, accumulation_of(way)).empty()) {
               continue;
+            }
             way.least_seconds = least_seconds(way);
             if (way.least_seconds > 0) ways.push_back(way);
           }

@@ -37,8 +37,9 @@ std::vector<Plan> longest_on_megatron(const Sources& given, const Wishes& wishes
 
 std::vector<Plan> megatron_plans(const Sources& given, const Sources& base, const Wishes& wishes, std::size_t wanted) {
   std::vector<std::future<Plan>> checks;
-  for (const LaidOut& found : best_layouts(base, wishes, wanted))
+  for (const LaidOut& found : best_layouts(base, wishes, wanted)) {
     checks.push_back(std::async(describe_plan, given, found.sources));
+  }
   std::vector<Plan> plans;
   for (std::future<Plan>& check : checks) {
     if (Plan plan = check.get(); plan.report.verdict == Verdict::fits) plans.push_back(std::move(plan));
@@ -59,16 +60,18 @@ Planning plan_on_megatron(const Sources& sources, const Scenario& scenario, cons
   planning.plans = megatron_plans(given, given, wishes, kPlans);
   if (!planning.plans.empty() || !scenario.job.megatron) return planning;
   if (!scenario.job.resumes) planning.fewest_devices = fewest_devices(given, wishes, scenario.cluster.ranks + 1);
-  if (!Pins(wishes.kept, scenario).holds("cutoff_len"))
+  if (!Pins(wishes.kept, scenario).holds("cutoff_len")) {
     planning.plans = longest_on_megatron(given, wishes, round_cutoff(cutoff - 1), kPlans);
+  }
   return planning;
 }
 
 bool is_better(const Plan& megatron, const Plan& other, const Wishes& wishes) {
   constexpr double kForABackEnd = 1.1;
   const Count longer = megatron.report.scenario.job.cutoff - other.report.scenario.job.cutoff;
-  if (longer != 0 || megatron.lossy_keys.size() != other.lossy_keys.size())
+  if (longer != 0 || megatron.lossy_keys.size() != other.lossy_keys.size()) {
     return longer > 0 || (longer == 0 && megatron.lossy_keys.size() < other.lossy_keys.size());
+  }
   return wishes.goal != Goal::change && seconds_of(megatron) * kForABackEnd < seconds_of(other);
 }
 

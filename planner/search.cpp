@@ -130,8 +130,9 @@ void Search::rule_out_heavier(const Candidate& known, const Needs& needs, const 
       least = std::max(least, needs.eval);
     }
     const bool accumulates_alike = candidate.batch < global_batch || known.batch == global_batch;
-    if (!accumulates_alike)
+    if (!accumulates_alike) {
       least -= known.sharding.fsdp_version > 0 ? 2 * gradients_ : gradients_;  // FSDP may keep the weights too
+    }
     if (static_cast<double>(least) > room ||
         (needs.overfills_host && accumulates_alike && needs_as_much_ram(candidate, known))) {
       entry.state = State::fails;

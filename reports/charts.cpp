@@ -174,8 +174,9 @@ std::string dataset_chart(const Report& report) {
              grouped(rows));
   }
   const double limit = plot.x(static_cast<double>(std::min(report.max_tokens, each * kBars)));
-  if (report.max_tokens <= each * kBars)
+  if (report.max_tokens <= each * kBars) {
     plot.add(R"(<path class="capacity" d="M{:.1f} {}V{}"/>)", limit, kTop, kBottom);
+  }
   plot.label(std::max(limit, kLeft + 120), kTop - 8, "end", "safe up to " + grouped(report.max_tokens));
   plot.add_token_axis();
   return plot.finish("The lengths of the samples");

@@ -20,8 +20,9 @@ std::string when(const Report& report, const DataReport& data) {
   if (failure && failure->step) {
     const std::string at = fmt::format("That is at step {} of {}", grouped(*failure->step), grouped(data.steps));
     if (!failure->sample) return line("{}, whatever it trains on", at);
-    if (!data.failing)
+    if (!data.failing) {
       return line("{}, on rank {}, for evaluation sample {} (from 0)", at, failure->rank, *failure->sample);
+    }
     return line("{}, on rank {}, for sample {} (from 0), which has {} tokens", at, failure->rank, *failure->sample,
                 longest_in(*data.failing));
   }

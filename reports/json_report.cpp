@@ -90,12 +90,13 @@ Json to_json(const Report& report) {
   const Scenario& scenario = report.scenario;
   const Cluster& cluster = scenario.cluster;
   Json ranks = Json::array();
-  for (const RankPeak& peak : report.ranks)
+  for (const RankPeak& peak : report.ranks) {
     ranks.push_back({{"rank", peak.rank},
                      {"peak", to_json(peak, cluster)},
                      {"resident_bytes", peak.resident},
                      {"binds", peak.rank == report.peak.rank},
                      {"stage", stage_of(peak.rank, scenario)}});
+  }
   Json warnings = Json::array();
   for (const Warning& warning : scenario.warnings) {
     warnings.push_back({{"id", warning.id}, {"message", warning.message}});

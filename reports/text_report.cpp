@@ -31,8 +31,9 @@ std::string headline(const Report& report) {
   switch (report.verdict) {
     case Verdict::fits: return line("Fits: needs {}", on_devices(report));
     case Verdict::tight:
-      if (report.data)
+      if (report.data) {
         return line("Tight: needs {}, which leaves no room for error or for another order", on_devices(report));
+      }
       return line("Tight: needs {}, and fails with {} less", on_devices(report), gib(cluster.margin));
     case Verdict::host_oom:
       return line("Does not fit: needs {} of each node's {} of RAM, in {}", gib(report.host.peak),

@@ -78,8 +78,9 @@ Report check(const Scenario& scenario) {
   KnownLength known{.is_worst_batch = !scenario.tokens && !run};
   for (const Workload& workload : run ? run->heaviest() : workloads_of(scenario)) {
     const Recording recording = record_training(scenario, workload);
-    if (is_timed && !scenario.job.megatron && workload == timed_workload(scenario))
+    if (is_timed && !scenario.job.megatron && workload == timed_workload(scenario)) {
       report.speed = estimate_speed(recording.step, scenario);
+    }
     known.tokens = run ? workload.train.length : scenario.longest_sample();
     const TensorTotals tensors = sum_tensors(recording);
     if (workload.rank == 0 && tensors.peak() > report.tensors.peak()) report.tensors = tensors;

@@ -28,7 +28,7 @@ struct Load {
   Patches frames;
   bool is_padded = false;
 
-  auto operator<=>(const Load&) const = default;
+  auto operator<=>(const Load&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
   void cover(const Load& other);
   bool covers(const Load& other) const;
 };

@@ -69,8 +69,9 @@ std::string loose_experts(const Report& report) {
 
 std::string pending_gradients(const Report& report) {
   const Job& job = report.scenario.job;
-  if (job.zero_stage() < 3 || !job.checkpoints || !report.scenario.stack.behaviour.stage3_miscounts_gradients)
+  if (job.zero_stage() < 3 || !job.checkpoints || !report.scenario.stack.behaviour.stage3_miscounts_gradients) {
     return "";
+  }
   return "DeepSpeed 0.16.0 to 0.16.7 miscount pending gradients under checkpointing, and can need more than is shown "
          "here; use 0.16.8 or later";
 }
@@ -80,8 +81,9 @@ std::string gathered_save(const Report& report) {
   const bool fills_ram =
       is_near(report.host.peak, report.scenario.cluster.host_memory.value_or(kUsualRam), kNearlyFull);
   if (job.zero_stage() < 3 || !job.deepspeed || !job.deepspeed->gathers_at_save || report.host.phase != Phase::save ||
-      !fills_ram)
+      !fills_ram) {
     return "";
+  }
   return "RAM peaks when rank 0 gathers the weights to save them; turn stage3_gather_16bit_weights_on_model_save off, "
          "and run zero_to_fp32.py afterwards";
 }
@@ -89,8 +91,9 @@ std::string gathered_save(const Report& report) {
 std::string host_pressure(const Report& report) {
   const std::optional<Bytes>& ram = report.scenario.cluster.host_memory;
   if (report.host.peak > ram.value_or(report.host.peak) ||
-      !is_near(report.host.peak, ram.value_or(kUsualRam), kNearlyFull))
+      !is_near(report.host.peak, ram.value_or(kUsualRam), kNearlyFull)) {
     return "";
+  }
   return fmt::format(
       "each node needs {:.0f} GiB of RAM, {}; past its limit or the container's, a rank dies with exit code -9",
       in_gib(report.host.peak), ram ? "which is nearly all that it has" : "and --host-memory was not given");
@@ -99,8 +102,9 @@ std::string host_pressure(const Report& report) {
 std::string ascend_pressure(const Report& report) {
   const Cluster& cluster = report.scenario.cluster;
   if (cluster.device.platform != Platform::ascend || report.failure ||
-      !is_near(report.peak.reserved, cluster.capacity(), kNearlyFull))
+      !is_near(report.peak.reserved, cluster.capacity(), kNearlyFull)) {
     return "";
+  }
   return "the cache fills the NPU, so expect EL0004 lines as it is released and taken again; shorten cutoff_len" +
          (cluster.allocator.expandable_segments ? "" : ", or set " + expansion(cluster));
 }
@@ -130,8 +134,9 @@ Count largest_partition(const Scenario& scenario) {
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
   const TunedModel model(scenario);
   Count largest = 0;
-  for (const Parameters& group : model.optimizer_groups())
+  for (const Parameters& group : model.optimizer_groups()) {
     largest = std::max(largest, ceil_div(numel_of(group), scenario.data_ranks()));
+  }
   return config->stage == 3 && config->sub_group > 0 ? std::min(largest, config->sub_group) : largest;
 }
 
@@ -167,8 +172,9 @@ void warn_of_hazards(Report& report) {
       {"fragmentation_risk", fragmentation},
   }};
   for (const auto& [id, describe] : kHazards) {
-    if (const std::string message = describe(report); !message.empty())
+    if (const std::string message = describe(report); !message.empty()) {
       report.scenario.warnings.push_back({id, message});
+    }
   }
 }
 

@@ -68,8 +68,9 @@ std::vector<Workload> DatasetRun::heaviest() {
 
 SeenBatch DatasetRun::seen(const RealBatch& batch) {
   SeenBatch shown{batch.turn.step, batch.turn.micro_step, batch.turn.rank, {batch.rows.begin(), batch.rows.end()}};
-  for (const std::uint32_t row : batch.rows)
+  for (const std::uint32_t row : batch.rows) {
     shown.tokens.push_back(length_of(scenario_.data->train.rows[row], scenario_.job));
+  }
   if (records_) shown.tensor_peak = records_->tensor_peak(batch.load);
   return shown;
 }
@@ -171,8 +172,9 @@ void DatasetRun::look_around(const RealBatch& batch, const RealBatch& last_repla
     if (turn.rank == last_replayed.turn.rank && turn <= last_replayed.turn) {
       neighbours.push_back(load_of(scenario_, rows));
       if (neighbours.size() > kNeighboursReplayed) {
-        if (records.empty() || rough_weight(neighbours.front()) > rough_weight(records.back()))
+        if (records.empty() || rough_weight(neighbours.front()) > rough_weight(records.back())) {
           records.push_back(neighbours.front());
+        }
         if (records.size() > kRecordsReplayed) records.pop_front();
         neighbours.pop_front();
       }

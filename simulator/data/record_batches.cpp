@@ -109,8 +109,9 @@ std::optional<RealBatch> RecordBatches::find_failure(Range range) const {
 std::optional<RealBatch> RecordBatches::first_failure_before(const Turn& end) {
   std::optional<RealBatch> first;
   for (const std::vector<RealBatch>& batches : records_) {
-    if (std::optional<RealBatch> found = find_failure(before(first ? first->turn : end, batches)))
+    if (std::optional<RealBatch> found = find_failure(before(first ? first->turn : end, batches))) {
       first = std::move(found);
+    }
   }
   return first;
 }

@@ -68,8 +68,9 @@ bool Sampler::for_each(const std::function<bool(const Turn&, Rows)>& visit) cons
       for (turn.rank = 0; turn.rank < ranks && turn.step >= first_step(); ++turn.rank) {
         const Count start = (round * ranks + turn.rank) * job.batch;
         batch.resize(ranks > 1 ? job.batch : std::min(job.batch, rows_ - start));
-        for (Count i = 0; i < std::ssize(batch); ++i)
+        for (Count i = 0; i < std::ssize(batch); ++i) {
           batch[i] = order[start + i < rows_ ? start + i : (start + i) % rows_];
+        }
         if (!visit(turn, batch)) return true;
       }
       if (++turn.micro_step < job.accumulation && !(epoch_ends_step && round + 1 == rounds_)) continue;

@@ -14,7 +14,7 @@ struct Turn {
   Count micro_step = 0;
   Count rank = 0;
 
-  auto operator<=>(const Turn&) const = default;
+  auto operator<=>(const Turn&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 // The Trainer's data loader: PyTorch's permutation from the epoch's seed, cut into batches that accelerate deals out to

@@ -31,8 +31,9 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   loss_scope = make<Module>("loss");
 
   if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.has_own_code ||
-      spec.fused.is_megatrons)
+      spec.fused.is_megatrons) {
     return;
+  }
   for (const DecoderLayer* layer : layers_) {
     for (const char* name : {"cos_cached", "sin_cached"}) {
       buffers.push_back({name, layer->mixer().id(), without_data({spec.context_length, spec.head_dim}, spec.dtype)});

@@ -24,8 +24,9 @@ Tensor GatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {
   return call(x, [&](const Tensor& input) {
     const Linear& gate = *gate_;
     const Linear& down = *down_;
-    if (gating_ == Gating::fused)
+    if (gating_ == Gating::fused) {
       return down(fused_swiglu(up_ == nullptr ? gate(input) : cat({gate(input), (*up_)(input)})));
+    }
     if (up_ == nullptr) {
       const std::vector<Tensor> halves = split(gate(input), -1, {down.in_features(), down.in_features()});
       if (gating_ == Gating::liger) return down(liger_silu_mul({halves[0], halves[1]}));

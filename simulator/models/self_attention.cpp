@@ -159,8 +159,9 @@ Tensor LatentAttention::operator()(const Tensor& hidden, const LayerInputs& inpu
            inputs.rotary.cos ? inputs.rotary : rotary_tables(inputs.batch, spec_.rotary, hidden.dtype()), spec_.rotary);
     Heads heads{cat({query[0], query[1]}), cat({key_value[0], expand(shared_key, query[1].shape())}), key_value[1]};
     update_cache(heads, inputs, runtime().behaviour.cache_copies_states);
-    if (kind_ == Attention::flash && !spec_.fused.is_megatrons)
+    if (kind_ == Attention::flash && !spec_.fused.is_megatrons) {
       heads.value = pad(heads.value, -1, std::max(value_dim, spec_.head_dim));
+    }
 
     Heads variables = heads;
     Tensor output = attend(variables, call_for(spec_, kind_, inputs), weights);

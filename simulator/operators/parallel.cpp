@@ -56,8 +56,9 @@ Tensor parallel_linear(Operand input, const Tensor& weight, const Tensor& bias, 
                                     grad.dtype(), matrices);
                   grads[0] = by_columns ? summed(partial, how) : partial;
                 }
-                if (node.needs(1))
+                if (node.needs(1)) {
                   grads[1] = weight_gradient(node, matrices, grad.dtype(), how.adds_into_main_gradient);
+                }
                 if (node.needs(2)) grads[2] = empty("sum", Shape{grad.size(-1)}, grad.dtype());
                 return grads;
               });
@@ -87,8 +88,7 @@ Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& va
   const Count length = query.size(1) * context;
   const Count keys = window > 0 && window < length ? window - window * window / (2 * length) : ceil_div(length, 2);
   const Count rows = query.numel() / query.size(-1);
-  const double flops = 2 * static_cast<double>(rows) *
-                       static_cast<double>(keys * (query.size(-1) + value.size(-1)));
+  const double flops = 2 * static_cast<double>(rows) * static_cast<double>(keys * (query.size(-1) + value.size(-1)));
   const std::array inputs = {dense(query), dense(key), dense(value)};
   const Bytes passed =
       swaps ? 2 * query.bytes() + key.bytes() + value.bytes() : context * (key.bytes() + value.bytes());
@@ -130,10 +130,12 @@ Tensor grouped_parallel_linear(Operand rows, const Tensor& weights) {
   on_backward(y, {x, weights}, {saved_if(weights.requires_grad(), x)},
               [matrices](const Node& node, const Tensor& grad) {
                 Gradients grads;
-                if (node.needs(0))
+                if (node.needs(0)) {
                   grads[0] = product("grouped_mm", node.inputs[0]->output_shape, grad.dtype(), matrices);
-                if (node.needs(1))
+                }
+                if (node.needs(1)) {
                   grads[1] = weight_gradient(node, matrices, grad.dtype(), runtime().accumulates_in_products);
+                }
                 return grads;
               });
   return y;

@@ -72,8 +72,9 @@ std::vector<Count> telling_stages(const ModelSpec& model, const ParallelLayout& 
   std::vector<Count> stages;
   for (Count stage = 0; stage < layout.pipeline; ++stage) {
     const bool is_end = stage == 0 || stage + 1 == layout.pipeline;
-    if (is_end || std::find(contents.begin() + 1, contents.end(), contents[stage]) - contents.begin() == stage)
+    if (is_end || std::find(contents.begin() + 1, contents.end(), contents[stage]) - contents.begin() == stage) {
       stages.push_back(stage);
+    }
   }
   return stages;
 }

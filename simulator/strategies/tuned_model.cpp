@@ -183,8 +183,9 @@ void TunedModel::load_on_host() const {
   load_buffers();
   for (const Parameter* parameter : all_) {
     const bool is_adapter = parameter->index() >= std::ssize(base_);
-    if (is_adapter || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && !job_.is_pure_bf16))
+    if (is_adapter || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && !job_.is_pure_bf16)) {
       parameter->tensor.impl()->dtype = DType::fp32;
+    }
   }
 }
 

@@ -21,8 +21,9 @@ Parameters wrap(const Module& module, const Fsdp& config, bool wraps_adapters, s
   Parameters own = module.own_parameters();
   std::erase_if(own, [&](const Parameter* parameter) { return parameter->owner != module.id(); });
   const bool is_adapter = wraps_adapters && !own.empty() && own.front()->is_trainable();
-  for (const Module* child : module.children())
+  for (const Module* child : module.children()) {
     std::ranges::copy(wrap(*child, config, wraps_adapters, units), std::back_inserter(own));
+  }
   const bool by_size = config.wrapping == Fsdp::Wrapping::by_size && !wraps_adapters;
   const bool wraps_layers = config.wrapping == Fsdp::Wrapping::by_layer || wraps_adapters;
   const bool is_unit = by_size ? numel_of(own) >= config.fewest_wrapped

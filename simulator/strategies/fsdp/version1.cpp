@@ -19,7 +19,7 @@ struct FlatParameter {
   Tensor shard;
   Tensor offloaded_gradient;
   Tensor viewed_copy;  // an offloaded shard on the device, which lasts as long as the parameters are views of it
-  Tensor saved_copy;  // the forward pass's, which autograd holds where nothing is sharded
+  Tensor saved_copy;   // the forward pass's, which autograd holds where nothing is sharded
   Tensor gathered;
   Tensor gradient;  // whole
   Tensor sharded_gradient;
@@ -42,9 +42,10 @@ class Fsdp1 final : public FsdpEngine {
       if (flat.trains && job.half_precision && flat.shard.dtype() != DType::fp32) {
         flat.shard = buffer("to", Role::weights, flat.shard.numel(), DType::fp32, shard_place());
       }
-      if (config.offloads)
+      if (config.offloads) {
         flat.offloaded_gradient =
             buffer("gradient", Role::gradients, flat.shard.numel(), flat.shard.dtype(), Place::pinned);
+      }
     }
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       const Tensor& shard = flats_[unit].shard;
@@ -136,8 +137,9 @@ class Fsdp1 final : public FsdpEngine {
         throw InputError("FSDP 1 cannot flatten " + parameter->name + " with " + unit.parameters.front()->name +
                          ", since they differ in dtype or in whether they train; train or freeze both, or use FSDP 2");
       }
-      if (!parameter->tensor.has_data())
+      if (!parameter->tensor.has_data()) {
         parameter->tensor.set_data(buffer_for(*parameter, "weight", Role::weights, parameter->numel(), dtype));
+      }
     }
     if (config_.broadcasts_weights) broadcast(unit.parameters, {});
     const Tensor whole = buffer("flat weights", Role::weights, flat.numel, dtype);
@@ -210,8 +212,9 @@ class Fsdp1 final : public FsdpEngine {
     show_dtype(unit, flat.compute_dtype);
     if (!flat.is_prefetched) gather(flat, !runtime().in_backward);  // the host runs ahead of the device
     if (is_first_pass_ && !runtime().in_backward) started_.push_back(unit);
-    if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size())
+    if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size()) {
       prefetch(started_[next_started_]);
+    }
     if (!runtime().grad_enabled) return input;
     if (!flat.trains) return add_hook(input, [this, unit] { finish_backward(unit); });
     make_views(unit);
@@ -221,8 +224,9 @@ class Fsdp1 final : public FsdpEngine {
   void leave(std::size_t unit, Tensor& output) {
     if (unit == kNoUnit || flats_[unit].is_in_backward) return;
     FlatParameter& flat = flats_[unit];
-    if (flat.finished_as == 0 || flat.finished_as >= finished_.size() || finished_[flat.finished_as] != unit)
+    if (flat.finished_as == 0 || flat.finished_as >= finished_.size() || finished_[flat.finished_as] != unit) {
       flat.finished_as = finished_.size();
+    }
     finished_.push_back(unit);
     if (config_.group == 1 || (unit != root() && config_.reshards_after_forward)) release(flat);
     flat.is_prefetched = false;

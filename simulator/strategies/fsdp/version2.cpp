@@ -199,8 +199,9 @@ class Fsdp2 final : public FsdpEngine {
 
     const Scoped stream(runtime().stream, Stream::reduce);
     Tensor shards = buffer("reduce_scatter", Role::gradients, numel / config_.group, dtype);
-    if (const DType kept = trained_.front().dtype(); kept != dtype)
+    if (const DType kept = trained_.front().dtype(); kept != dtype) {
       shards = buffer("to", Role::gradients, shards.numel(), kept);
+    }
     transfer(shards.bytes(), shard_place());
     if (group.sharded_gradients) return;
     group.sharded_gradients =

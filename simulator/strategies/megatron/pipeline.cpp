@@ -35,8 +35,9 @@ Pipeline::InFlight Pipeline::forward(Count chunk, const BatchShape& shape) const
     runtime().spend(&Work::hidden_link_bytes, 2 * batch.received.bytes());
   }
   const Tensor output = model(batch).loss;
-  if (!spec.share.has_head && output.impl().get() != batch.received.impl().get())
+  if (!spec.share.has_head && output.impl().get() != batch.received.impl().get()) {
     output.drop_data();  // once it is sent
+  }
   return {batch.received, output};
 }
 
@@ -74,8 +75,9 @@ void Pipeline::train() {
   };
   if (!run_step(options_.skips_repeats && layout_.chunks == 1
                     ? 1
-                    : std::min(simulated, options_.skips_repeats ? layout_.pipeline : all)))
+                    : std::min(simulated, options_.skips_repeats ? layout_.pipeline : all))) {
     return;
+  }
   step();
 
   // The step lasts for its micro-batches, and for the bubble in which the pipeline fills and drains.

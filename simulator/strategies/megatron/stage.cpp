@@ -76,8 +76,9 @@ void MegatronStage::after_gradient(int parameter) {
 
 void MegatronStage::spend_on_replicas() const {
   const auto exchange_with = [](const Replicated& part, Bytes each, bool overlaps) {
-    if (part.ranks > 1)
+    if (part.ranks > 1) {
       exchange(part.numel * each / part.ranks * (part.ranks - 1), overlaps ? Overlap::with_compute : Overlap::none);
+    }
   };
   for (const Replicated& part : {dense_, experts_}) {
     exchange_with(part, size_of(buffers_.front().dtype()) * (config_.shards_optimizer ? 1 : 2),
@@ -90,8 +91,9 @@ void MegatronStage::step() {
   constexpr Bytes kAccesses = 10;  // of fused Adam, with the clipping
   const Tensor widened = buffer("to", Role::gradients, config_.has_fp32_gradients ? 0 : own_numel(), DType::fp32);
   if (moments_.empty()) {
-    for (const char* name : {"exp_avg", "exp_avg_sq"})
+    for (const char* name : {"exp_avg", "exp_avg_sq"}) {
       moments_.push_back(buffer(name, Role::optimizer, own_numel(), DType::fp32));
+    }
   }
   runtime().spend(&Work::memory_bytes, kAccesses * moments_.front().bytes());
 }
