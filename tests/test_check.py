@@ -25,7 +25,7 @@ def test_a_clean_job_fits_without_warnings(memplan):
     assert tensors <= peak["allocated_bytes"] <= peak["reserved_bytes"] < peak["device_bytes"]
     assert sum(peak["role_bytes"].values()) == pytest.approx(peak["allocated_bytes"], rel=0.005)
     assert peak["role_bytes"]["checkpoints"] == 32 * 2048 * 4096 * 2
-    assert report["ranks"] == [{"rank": 0, "peak": peak}]
+    assert [(rank["rank"], rank["peak"], rank["binds"]) for rank in report["ranks"]] == [(0, peak, True)]
 
 
 def test_the_verdict_and_the_exit_status_follow_the_card(memplan):
