@@ -79,6 +79,10 @@ Tensor linear(Operand input, const Tensor& weight, const Tensor& bias) {
   const Tensor cast = autocast_down(original);
   const Tensor x = contiguous(cast);
   const Shape shape = x.shape().with(-1, w.size(0));
+  if (SavedTensorHooks* hooks = runtime().saved_tensor_hooks;
+      hooks && !runtime().zero3_linear && needs_grad({x, w, b})) {
+    hooks->before_kernel({saved_if(w.requires_grad(), x), saved_if(x.requires_grad(), w.detach())});
+  }
   Tensor y = product("mm", shape, x.dtype(), of_linear(shape, x.size(-1)));
   if (runtime().zero3_linear) {
     on_backward(y, {x, w, b}, {x, w}, &zero3_linear_backward);

@@ -71,6 +71,8 @@ Tensor offloaded(const Block::Forward& forward, const Tensor& hidden, const Tens
 // again, as far as the last operator that saves something.
 class Frame final : public SavedTensorHooks, public std::enable_shared_from_this<Frame> {
  public:
+  using Saved = std::array<Tensor, kMaxSaved>;
+
   Frame(Block::Forward forward, Tensor hidden, Tensor mask)
       : forward_(std::move(forward)), hidden_(std::move(hidden)), mask_(std::move(mask)) {}
 
@@ -79,18 +81,19 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
     return forward_(hidden_, mask_);
   }
 
+  void before_kernel(const Saved& saved_inputs) override {
+    if (is_recomputed_ && recomputed_.size() + 1 == savers_ && has_any(saved_inputs)) keep(saved_inputs);
+  }
+
   void pack(Node& node) override {
-    if (std::ranges::none_of(node.saved, [](const Tensor& tensor) { return bool{tensor}; })) return;
+    if (!has_any(node.saved)) return;
     if (!is_recomputed_) {
       node.saved = {};
       node.packed_by = shared_from_this();
       node.packed_as = savers_++;
       return;
     }
-    for (Tensor& tensor : recomputed_.emplace_back(node.saved)) {
-      if (tensor && tensor.requires_grad()) tensor = tensor.detach();
-    }
-    if (recomputed_.size() == savers_) throw Complete();
+    keep(node.saved);
   }
 
   void unpack(Node& node) override {
@@ -100,6 +103,17 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
 
  private:
   struct Complete {};
+
+  static bool has_any(const Saved& saved) {
+    return std::ranges::any_of(saved, [](const Tensor& tensor) { return bool{tensor}; });
+  }
+
+  void keep(const Saved& saved) {
+    for (Tensor& tensor : recomputed_.emplace_back(saved)) {
+      if (tensor && tensor.requires_grad()) tensor = tensor.detach();
+    }
+    if (recomputed_.size() == savers_) throw Complete();
+  }
 
   void recompute() {
     const Scoped with_grad(runtime().grad_enabled, true);
@@ -117,7 +131,7 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
   std::optional<DType> autocast_ = runtime().autocast;
   std::size_t savers_ = 0;
   bool is_recomputed_ = false;
-  std::vector<std::array<Tensor, kMaxSaved>> recomputed_;
+  std::vector<Saved> recomputed_;
   Holding holding_{[this](References& references) {
     references.add(Holder::checkpoints, hidden_, mask_);
     references.add_captures(Holder::checkpoints, forward_);

@@ -23,6 +23,8 @@ inline constexpr char kAccumulateGrad[] = "accumulate_grad";
 class SavedTensorHooks {
  public:
   virtual ~SavedTensorHooks() = default;
+  // A built-in operator saves its inputs before its kernel runs (torch/csrc/autograd/generated/VariableType_*.cpp).
+  virtual void before_kernel(const std::array<Tensor, kMaxSaved>& saved_inputs) = 0;
   virtual void pack(Node& node) = 0;
   virtual void unpack(Node& node) = 0;
 };
