@@ -7,6 +7,8 @@ import pytest
 
 from tests.jobs import A100, GIB, warning_ids
 from validation import batches
+from validation.cases import accelerate_options, recorded_cases, write_job
+from validation.compare import options_for
 
 RECORDED = json.loads(batches.RECORD.read_text())
 # Qwen2.5's three fp32 copies of the logits take 1.7 MiB a token: 16,000 tokens are past 24 GiB, and 2,000 far within.
@@ -72,6 +74,17 @@ def test_a_long_sample_passes_before_the_optimizer_has_its_state(memplan):
     job += ["--device-memory", need - 0.5, "--env", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"]
     assert check(memplan, [8000, SHORT, SHORT], *job)["verdict"] == "tight"
     assert check(memplan, [8000, SHORT, 8000], *job)["oom"]["step"] == 3
+
+
+def test_under_fsdp_the_micro_step_in_the_middle_fails_first(memplan):
+    """It adds to whole gradients and keeps them. The card is 0.5 GiB short of its traced peak."""
+    case = next(case for case in recorded_cases() if case["id"] == "fsdp1-middle-micro-step")
+    job = [write_job(case, memplan.folder), *options_for(case), *accelerate_options(case, memplan.folder)]
+    job += [IN_ORDER, "--env", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", *write(memplan, [512] * 1000)]
+    peak = memplan.json("check", *job)["peak"]
+    need = case["traced"]["phase_peak_bytes"]["backward"] + peak["device_bytes"] - peak["reserved_bytes"]
+    failure = memplan.json("check", *job, "--device-memory", need / GIB - 0.5)["oom"]
+    assert (failure["step"], failure["phase"]) == (2, "backward")
 
 
 def test_model_states_that_do_not_fit_blame_no_sample(memplan):

@@ -10,7 +10,6 @@ CASES = recorded_cases()
 # The most that each figure may be off by. See docs/accuracy.md.
 KNOWN_MISSES = {
     "4.46-2-16": {"host_resident": 0.025},
-    "fsdp-2-3": {"backward": 0.03},
 }
 # Sources whose `nvidia-smi` figures the margin does not cover: how many of them, and the largest shortfall in GiB.
 KNOWN_SHORTFALLS = {

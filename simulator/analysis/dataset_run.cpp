@@ -30,7 +30,7 @@ std::optional<FailedRequest> failure_in(const Scenario& scenario, const Workload
 }
 
 Fragmentation replay_in_order(const Scenario& scenario, const std::deque<Load>& loads) {
-  const std::size_t per_step = scenario.job.accumulation > 1 ? 2 : 1;
+  const auto per_step = static_cast<std::size_t>(distinct_micro_steps(scenario.job));
   Workload workload{.train = shape_of(loads.back(), scenario)};
   for (std::size_t i = 0; i < loads.size(); ++i) {
     if (i % per_step == 0) workload.steps.emplace_back();

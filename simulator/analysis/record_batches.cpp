@@ -48,16 +48,24 @@ RecordBatches::RecordBatches(const Scenario& scenario, const Sampler& sampler)
   });
 }
 
+Count RecordBatches::position_of(const Turn& turn) const {
+  const bool is_last = turn.micro_step + 1 == scenario_.job.accumulation;
+  return is_last ? distinct_micro_steps(scenario_.job) - 1 : std::min<Count>(turn.micro_step, 1);
+}
+
 std::size_t RecordBatches::kind_of(const Turn& turn, const Load& load) const {
-  return (turn.step == first_step_ ? 4 : 0) + (turn.micro_step == 0 ? 2 : 0) + (load.is_padded ? 0 : 1);
+  return (turn.step == first_step_ ? 6 : 0) + 2 * (2 - position_of(turn)) + (load.is_padded ? 0 : 1);
 }
 
 std::vector<Workload> RecordBatches::in_its_turn(const Turn& turn, const Load& load) const {
   const bool accumulates = scenario_.job.accumulation > 1;
   const std::size_t steps = turn.step == first_step_ ? 1 : accumulates ? 2 : 3;
   Workload workload{.train = shape_of(load, scenario_)};
-  workload.steps.assign(steps, std::vector(accumulates ? 2 : 1, smallest_batch(scenario_)));
-  workload.steps.back()[turn.micro_step == 0 ? 0 : 1] = workload.train;
+  workload.steps.assign(steps, std::vector(distinct_micro_steps(scenario_.job), smallest_batch(scenario_)));
+  std::vector<BatchShape>& last_step = workload.steps.back();
+  // The end of an epoch can make any later micro-step the last.
+  const Count position = position_of(turn);
+  std::fill(last_step.begin() + position, position == 0 ? last_step.begin() + 1 : last_step.end(), workload.train);
   std::vector workloads(ranks_.size(), workload);
   for (std::size_t i = 0; i < ranks_.size(); ++i) workloads[i].rank = ranks_[i];
   return workloads;

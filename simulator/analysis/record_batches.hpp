@@ -33,7 +33,8 @@ class RecordBatches {
  private:
   using Range = std::span<const RealBatch>;
 
-  // The first step has no optimizer state yet, and a step's first micro-step no gradients.
+  Count position_of(const Turn& turn) const;  // among the distinct micro-steps
+  // Batches of one kind meet the same state. For one, the first step has no optimizer state yet.
   std::size_t kind_of(const Turn& turn, const Load& load) const;
   void find_heaviest(Range range, std::optional<RealBatch>& heaviest);
   std::optional<RealBatch> find_failure(Range range) const;
@@ -41,7 +42,7 @@ class RecordBatches {
   const Scenario& scenario_;
   Count first_step_;
   std::vector<Count> ranks_;
-  std::array<std::vector<RealBatch>, 8> records_;  // by kind
+  std::array<std::vector<RealBatch>, 12> records_;  // by kind
   std::map<Load, Bytes> peaks_;
   bool is_whole_run_ = true;
 };

@@ -36,7 +36,7 @@ std::vector<std::vector<BatchShape>> steps_to_run(const Job& job, const Workload
   const auto step = [&](Count micro_steps) { return std::vector(micro_steps, workload.train); };
   if (!skips_repeats || job.accumulation == 1) return std::vector(3, step(job.accumulation));
   const Count first = job.zero_stage() == 3 ? 2 : 1;  // ZeRO-3 keeps for good what it decides in its second micro-step
-  std::vector steps(workload.eval ? 3 : 2, step(2));
+  std::vector steps(workload.eval ? 3 : 2, step(distinct_micro_steps(job)));
   steps.front() = step(first);
   return steps;
 }
@@ -77,7 +77,8 @@ class TrainingLoop {
       fetch_batches(shapes);
       for (const Batch& batch : batches_) {
         const bool ends_step = &batch == &batches_.back();
-        times_ = step != kSettledStep ? 0 : ends_step ? 1 : (job_.accumulation - 1) / (micro_steps - 1);
+        const bool stands_for_skipped = &batches_.back() - &batch == 1;
+        times_ = step != kSettledStep ? 0 : stands_for_skipped ? job_.accumulation - micro_steps + 1 : 1;
         if (!micro_step(batch, ends_step)) return;
       }
       runtime().record(Event::Kind::step_end);
@@ -182,6 +183,8 @@ class Prefill {
 };
 
 }  // namespace
+
+Count distinct_micro_steps(const Job& job) { return std::min<Count>(job.accumulation, job.fsdp() ? 3 : 2); }
 
 Recording record_training(const Scenario& scenario, const Workload& workload, const RecordingOptions& options) try {
   Recording recording{.keeps_origins = options.keeps_origins, .keeps_events = options.keeps_events};

@@ -19,6 +19,10 @@ struct RecordingOptions {
   Observer* observer = nullptr;
 };
 
+// How many micro-steps of an optimizer step differ in their tensors. The first starts without gradients, and the last
+// reduces them. Under FSDP one in between holds more than either, since it adds to whole gradients and keeps them.
+Count distinct_micro_steps(const Job& job);
+
 // Runs the Trainer: set-up, three optimizer steps with an evaluation after the second, and a save. Or runs a chat.
 Recording record_training(const Scenario& scenario, const Workload& workload, const RecordingOptions& options = {});
 

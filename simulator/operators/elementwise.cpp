@@ -47,14 +47,15 @@ Tensor add(Operands inputs) {
 Tensor mul(Operands inputs) {
   const Tensor a = inputs.left.take();
   const Tensor b = inputs.right.take();
+  const Inputs saved = {saved_if(b.requires_grad(), a), saved_if(a.requires_grad(), b)};
+  before_kernel({a, b}, saved);
   Tensor y = binary("mul", a, b);
-  on_backward(y, {a, b}, {saved_if(b.requires_grad(), a), saved_if(a.requires_grad(), b)},
-              [](const Node& node, const Tensor& grad) {
-                Gradients grads;
-                if (node.needs(1)) grads[1] = binary("mul", grad, node.saved[0]);
-                if (node.needs(0)) grads[0] = binary("mul", grad, node.saved[1]);
-                return grads;
-              });
+  on_backward(y, {a, b}, saved, [](const Node& node, const Tensor& grad) {
+    Gradients grads;
+    if (node.needs(1)) grads[1] = binary("mul", grad, node.saved[0]);
+    if (node.needs(0)) grads[0] = binary("mul", grad, node.saved[1]);
+    return grads;
+  });
   return y;
 }
 

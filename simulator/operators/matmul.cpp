@@ -79,17 +79,17 @@ Tensor linear(Operand input, const Tensor& weight, const Tensor& bias) {
   const Tensor cast = autocast_down(original);
   const Tensor x = contiguous(cast);
   const Shape shape = x.shape().with(-1, w.size(0));
-  if (SavedTensorHooks* hooks = runtime().saved_tensor_hooks;
-      hooks && !runtime().zero3_linear && needs_grad({x, w, b})) {
-    hooks->before_kernel({saved_if(w.requires_grad(), x), saved_if(x.requires_grad(), w.detach())});
-  }
-  Tensor y = product("mm", shape, x.dtype(), of_linear(shape, x.size(-1)));
+  const auto kernel = [&] { return product("mm", shape, x.dtype(), of_linear(shape, x.size(-1))); };
   if (runtime().zero3_linear) {
+    Tensor y = kernel();
     on_backward(y, {x, w, b}, {x, w}, &zero3_linear_backward);
-  } else {
-    const Tensor saved = runtime().module_hooks != nullptr ? w.detach() : w;  // a view, which ZeRO-3 cannot free
-    on_backward(y, {x, w, b}, {saved_if(w.requires_grad(), x), saved_if(x.requires_grad(), saved)}, &linear_backward);
+    return y;
   }
+  const Tensor view = runtime().module_hooks != nullptr ? w.detach() : w;  // ZeRO-3 cannot free a view
+  const Inputs saved = {saved_if(w.requires_grad(), x), saved_if(x.requires_grad(), view)};
+  before_kernel({x, w, b}, saved);
+  Tensor y = kernel();
+  on_backward(y, {x, w, b}, saved, &linear_backward);
   return y;
 }
 

@@ -149,6 +149,7 @@ Tensor cat(Operands inputs) {
 
 Tensor gather_rows(Operand input, const Tensor& indices) {
   const Tensor x = input.take();
+  before_kernel({x}, {indices});
   Tensor y = empty("index", x.shape().with(0, indices.numel()), x.dtype());
   on_backward(y, {x}, {indices}, [](const Node& node, const Tensor& grad) {
     return Gradients{empty("index_backward", node.inputs[0]->output_shape, grad.dtype())};

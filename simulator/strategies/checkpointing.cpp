@@ -81,8 +81,11 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
     return forward_(hidden_, mask_);
   }
 
-  void before_kernel(const Saved& saved_inputs) override {
-    if (is_recomputed_ && recomputed_.size() + 1 == savers_ && has_any(saved_inputs)) keep(saved_inputs);
+  void before_kernel(Inputs inputs) override {
+    if (!is_recomputed_ || recomputed_.size() + 1 != savers_) return;
+    Saved saved;
+    std::ranges::copy(inputs, saved.begin());
+    if (has_any(saved)) keep(saved);
   }
 
   void pack(Node& node) override {

@@ -145,9 +145,11 @@ void backward(const Tensor& output, const Tensor& grad) {
     Node* node = ready.back();
     ready.pop_back();
     state.scope = node->scope;
-    if (node->packed_by) std::exchange(node->packed_by, nullptr)->unpack(*node);
+    const bool is_packed = node->packed_by != nullptr;
+    if (is_packed) std::exchange(node->packed_by, nullptr)->unpack(*node);
     if (state.observer != nullptr) state.observer->before_backward(*node);
     Gradients grads = node->apply(node->incoming);
+    if (is_packed) node->saved = {};  // Only the formula holds what a hook gave back (SavedVariable::unpack).
     for (std::size_t i = 0; i < kMaxInputs; ++i) {
       if (node->needs(i)) fit_to_input(grads[i], *node->inputs[i].get());
     }

@@ -23,8 +23,7 @@ inline constexpr char kAccumulateGrad[] = "accumulate_grad";
 class SavedTensorHooks {
  public:
   virtual ~SavedTensorHooks() = default;
-  // A built-in operator saves its inputs before its kernel runs (torch/csrc/autograd/generated/VariableType_*.cpp).
-  virtual void before_kernel(const std::array<Tensor, kMaxSaved>& saved_inputs) = 0;
+  virtual void before_kernel(Inputs saved) = 0;
   virtual void pack(Node& node) = 0;
   virtual void unpack(Node& node) = 0;
 };
@@ -83,6 +82,12 @@ void on_backward(const Tensor& output, Inputs inputs, Inputs saved, Backward bac
   static_assert(sizeof(Operator) <= Recycled::kLargest);
   if (Observer* observer = runtime().observer) observer->on_operator(output, inputs, saved);
   if (needs_grad(inputs)) attach(new Operator(std::move(backward)), output, inputs, saved);
+}
+
+// A built-in operator saves its inputs before its kernel runs (torch/csrc/autograd/generated/VariableType_*.cpp), so a
+// recomputation that ends with it never makes its output. The operators that can end a block call this first.
+inline void before_kernel(Inputs inputs, Inputs saved) {
+  if (SavedTensorHooks* hooks = runtime().saved_tensor_hooks; hooks && needs_grad(inputs)) hooks->before_kernel(saved);
 }
 
 // Says that the node of `output`, if it has one, stands for a whole block, whose inputs it has saved.
