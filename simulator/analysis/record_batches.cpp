@@ -63,9 +63,10 @@ std::vector<Workload> RecordBatches::in_its_turn(const Turn& turn, const Load& l
   Workload workload{.train = shape_of(load, scenario_)};
   workload.steps.assign(steps, std::vector(distinct_micro_steps(scenario_.job), smallest_batch(scenario_)));
   std::vector<BatchShape>& last_step = workload.steps.back();
-  // The end of an epoch can make any later micro-step the last.
   const Count position = position_of(turn);
-  std::fill(last_step.begin() + position, position == 0 ? last_step.begin() + 1 : last_step.end(), workload.train);
+  last_step[position] = workload.train;
+  // A batch from the middle is also tried last, since an epoch can end its step early.
+  if (position > 0) last_step.back() = workload.train;
   std::vector workloads(ranks_.size(), workload);
   for (std::size_t i = 0; i < ranks_.size(); ++i) workloads[i].rank = ranks_[i];
   return workloads;

@@ -34,7 +34,7 @@ class RecordBatches {
   using Range = std::span<const RealBatch>;
 
   Count position_of(const Turn& turn) const;  // among the distinct micro-steps
-  // Batches of one kind meet the same state. For one, the first step has no optimizer state yet.
+  // A batch's kind is whether the optimizer has its state yet, the batch's position in its step, and its padding.
   std::size_t kind_of(const Turn& turn, const Load& load) const;
   void find_heaviest(Range range, std::optional<RealBatch>& heaviest);
   std::optional<RealBatch> find_failure(Range range) const;

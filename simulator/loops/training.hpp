@@ -11,7 +11,7 @@ class Observer;
 
 struct RecordingOptions {
   bool keeps_origins = false;
-  bool keeps_events = true;  // A run that is only observed, or only names a tensor, saves their memory.
+  bool keeps_events = true;  // Turn it off to save memory where nothing will read the events.
   // Leaves out the micro-steps and optimizer steps that make the same tensors as another does.
   bool skips_repeats = true;
   // Asked after each pass; on a no, the recording ends there.
@@ -20,7 +20,7 @@ struct RecordingOptions {
 };
 
 // How many micro-steps of an optimizer step differ in their tensors. The first starts without gradients, and the last
-// reduces them. Under FSDP one in between holds more than either, since it adds to whole gradients and keeps them.
+// reduces them. Under FSDP a middle one can hold more than both, since it adds to whole gradients and keeps them.
 Count distinct_micro_steps(const Job& job);
 
 // Runs the Trainer: set-up, three optimizer steps with an evaluation after the second, and a save. Or runs a chat.

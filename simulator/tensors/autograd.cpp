@@ -149,7 +149,9 @@ void backward(const Tensor& output, const Tensor& grad) {
     if (is_packed) std::exchange(node->packed_by, nullptr)->unpack(*node);
     if (state.observer != nullptr) state.observer->before_backward(*node);
     Gradients grads = node->apply(node->incoming);
-    if (is_packed) node->saved = {};  // Only the formula holds what a hook gave back (SavedVariable::unpack).
+    // Recomputed tensors are freed before the gradients are cast, since the node never owns them
+    // (torch/csrc/autograd/saved_variable.cpp, SavedVariable::unpack).
+    if (is_packed) node->saved = {};
     for (std::size_t i = 0; i < kMaxInputs; ++i) {
       if (node->needs(i)) fit_to_input(grads[i], *node->inputs[i].get());
     }

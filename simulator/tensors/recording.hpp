@@ -97,7 +97,7 @@ struct Recording {
 
   // Only failures and pictures need names.
   bool keeps_origins = false;
-  bool keeps_events = true;     // If not, each phase starts with none.
+  bool keeps_events = true;     // If false, the events are dropped at the start of each phase.
   std::vector<Origin> origins;  // by StorageId
   std::vector<std::string> module_names;
 
