@@ -8,6 +8,7 @@ from validation.launch_script import command_of
 
 EXAMPLE = ROOT / "examples" / "trl-sft.yaml"
 QWEN = "model_name_or_path=Qwen3-8B"
+SFT = "dataset_text_field=text"  # Only `trl sft` takes this key.
 SHORT = ["--tokens", 64]
 NEWER = ["--stack", "trl=0.24.0,transformers=5.2.0"]
 
@@ -20,9 +21,9 @@ def weights_of(report):
     ("arguments", "trainer"),
     [
         ([QWEN, "max_length=512"], "llamafactory"),
-        ([QWEN, "use_peft=true"], "trl"),
-        ([QWEN, "torch_dtype=bfloat16"], "trl"),
-        ([QWEN, "--trainer", "trl"], "trl"),
+        ([QWEN, "use_peft=true", SFT], "trl"),
+        ([QWEN, "torch_dtype=bfloat16", "loss_type=nll"], "trl"),
+        ([QWEN, "loss_type=nll", "--trainer", "trl"], "trl"),
         ([QWEN, "stage=sft", "template=qwen3", "dtype=bfloat16"], "llamafactory"),
         ([QWEN, "--", "trl", "sft"], "trl"),
         ([QWEN, "--", "torchrun", "site-packages/trl/scripts/sft.py"], "trl"),
@@ -43,14 +44,14 @@ def test_a_config_and_a_command_give_the_same_report(memplan):
 
 
 def test_trls_defaults_are_full_tuning_in_float32(memplan):
-    report = memplan.json("check", QWEN, "--trainer", "trl", *A100, *SHORT)
+    report = memplan.json("check", QWEN, SFT, *A100, *SHORT)
     assert report["parameters"]["trainable"] == QWEN_PARAMETERS
     assert weights_of(report) == 4 * QWEN_PARAMETERS
-    assert {"weights_in_float32", "trainer_version_assumed", "trl_command_assumed"} <= set(warning_ids(report))
+    assert {"weights_in_float32", "trainer_version_assumed"} <= set(warning_ids(report))
 
 
 def test_pefts_default_targets_are_the_query_and_the_value(memplan):
-    report = memplan.json("check", QWEN, "use_peft=true", *A100, *SHORT)
+    report = memplan.json("check", QWEN, SFT, "use_peft=true", *A100, *SHORT)
     assert report["parameters"]["trainable"] == 36 * 16 * ((4096 + 4096) + (4096 + 1024))
 
 
@@ -59,7 +60,7 @@ def test_transformers_5_loads_what_the_files_hold_and_float32_is_assumed_without
     folder = memplan.write("model/config.json", catalog()["Qwen3-8B"]).parent
     if saved_as:
         write_weights_header({"dtype": saved_as}, folder)
-    report = memplan.json("check", "model_name_or_path=model", "--trainer", "trl", *A100, *SHORT, *NEWER)
+    report = memplan.json("check", "model_name_or_path=model", SFT, *A100, *SHORT, *NEWER)
     assert weights_of(report) == size * QWEN_PARAMETERS
     assert ("weights_in_float32" in warning_ids(report)) == (saved_as is None)
 
@@ -68,7 +69,7 @@ def test_transformers_5_loads_what_the_files_hold_and_float32_is_assumed_without
 def test_a_file_without_weights_says_nothing_of_their_dtype(memplan, content):
     memplan.write("model/config.json", catalog()["Qwen3-8B"])
     memplan.write("model/model.safetensors", content)
-    report = memplan.json("check", "model_name_or_path=model", "--trainer", "trl", *A100, *SHORT, *NEWER)
+    report = memplan.json("check", "model_name_or_path=model", SFT, *A100, *SHORT, *NEWER)
     assert weights_of(report) == 4 * QWEN_PARAMETERS
 
 
@@ -77,12 +78,10 @@ def test_dpo_without_adapters_holds_a_second_model(memplan):
     assert weights_of(report) == 2 * 2 * QWEN_PARAMETERS
 
 
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [("dpo_config.yaml", ""), ("a.yaml", "dataset_name: ultrafeedback_binarized"), ("a.yaml", "output_dir: out/KTO")],
-)
-def test_a_config_that_may_be_for_preferences_is_not_taken_for_sft(memplan, name, setting):
-    config = memplan.write(name, f"model_name_or_path: Qwen3-8B\ndtype: bfloat16\nuse_peft: false\n{setting}\n")
+@pytest.mark.parametrize("setting", ["use_peft: false", "dataset_name: my_pairs", "torch_dtype: bfloat16"])
+def test_a_config_that_does_not_show_its_command_is_not_taken_for_sft(memplan, setting):
+    config = memplan.write("job.yaml", f"model_name_or_path: Qwen3-8B\ndtype: bfloat16\n{setting}\n")
+    assert "`-- trl sft` or `-- trl dpo`" in memplan.error("check", config, *A100, "--trainer", "trl")
     assert "`-- trl sft` or `-- trl dpo`" in memplan.error("check", config, *A100)
     for command, models in [("sft", 1), ("dpo", 2)]:
         run = memplan.run("check", config, *A100, *SHORT, "--json", "--", "trl", command)
@@ -153,6 +152,7 @@ def test_a_written_plan_is_the_job_that_was_planned(memplan, command):
 
 
 def test_a_plan_names_trls_keys(memplan):
-    planning = memplan.json("plan", QWEN, "dtype=bfloat16", "--device", "rtx-4090", "--host-memory", 32, "--allow=lora")
+    card = ["--device", "rtx-4090", "--host-memory", 32]
+    planning = memplan.json("plan", QWEN, SFT, "dtype=bfloat16", *card, "--allow=lora")
     assert planning["plans"][0]["changes_learning"] == ["use_peft"]
     assert planning["plans"][0]["changes"]["lora_target_modules"] == "all-linear"

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "support/errors.hpp"
 #include "support/fields.hpp"
-#include "support/text.hpp"
 
 namespace memplan::trl {
 namespace {
@@ -21,21 +21,6 @@ std::string key_of_command(const std::string& command, const Fields& train) {
   return !losses.empty() && is_sft_loss == (command == "sft") ? "loss_type" : "";
 }
 
-// All of TRL's scripts take the commonest keys, and the others need far more memory than `sft`.
-void refuse_if_named_for_another_command(const Document& train) {
-  const Fields fields(train);
-  const std::string file = train.source().substr(train.source().find_last_of('/') + 1);
-  for (const std::string& name : {file, fields.text("dataset_name", ""), fields.text("output_dir", "")}) {
-    for (const char* word : {"dpo", "kto", "orpo", "grpo", "rloo", "reward", "rlhf", "preference", "binarized"}) {
-      if (lowercase(name).find(word) == std::string::npos) continue;
-      throw InputError(fmt::format(
-          "{}: no key says which command runs it, and \"{}\" suggests that it is not `trl sft`; end the line "
-          "with `-- trl sft` or `-- trl dpo`",
-          train.source(), name));
-    }
-  }
-}
-
 }  // namespace
 
 const KeyTable& train_keys() {
@@ -43,19 +28,19 @@ const KeyTable& train_keys() {
   return kKeys;
 }
 
-std::string command_of(const Document& train, const std::string& given, Warnings& warnings) {
+std::string command_of(const Document& train, const std::string& given) {
   const Fields fields(train);
   const std::string of_sft = key_of_command("sft", fields);
   const std::string of_dpo = key_of_command("dpo", fields);
+  // All of TRL's commands take the commonest keys, and the others need more memory than `sft`.
+  if (given.empty() && of_sft.empty() && of_dpo.empty()) {
+    throw InputError(
+        "these are TRL's settings, but no key says which command runs them; end the line with `-- trl sft` or "
+        "`-- trl dpo`");
+  }
   std::string command = !given.empty() ? given : of_dpo.empty() ? "sft" : "dpo";
   if (const std::string& foreign = command == "sft" ? of_dpo : of_sft; !foreign.empty()) {
     fields.fail(foreign, fmt::format("`trl {}` does not take it; is this the other command's config?", command));
-  }
-  if (given.empty() && of_sft.empty() && of_dpo.empty()) {
-    refuse_if_named_for_another_command(train);
-    warnings.push_back(
-        {"trl_command_assumed",
-         "the config does not say which command runs it, so `trl sft` is assumed; for DPO, end with `-- trl dpo`"});
   }
   return command;
 }

@@ -24,15 +24,12 @@ class Trl final : public TransformersTrainer {
                const Host& host) const override {
     Document train = keys().with_present_names(config);
     train.update(keys().with_present_names(overrides));
-    Warnings warnings;
-    const std::string command = command_of(train, request.command.substr(0, request.command.find('.')), warnings);
+    const std::string command = command_of(train, request.command.substr(0, request.command.find('.')));
     Request launched = request;
     if (request.command.empty()) launched.command = command;
     take_launcher_keys(train, launched);
     launched.command = command;
-    Sources sources = TransformersTrainer::read(launched, train, {}, host);
-    sources.warnings.insert(sources.warnings.end(), warnings.begin(), warnings.end());
-    return sources;
+    return TransformersTrainer::read(launched, train, {}, host);
   }
 
   Sources apply(Sources sources, const Settings& settings) const override {
