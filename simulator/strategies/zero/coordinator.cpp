@@ -55,12 +55,8 @@ const Parameters& Coordinator::needed_by(const Module& module) {
 }
 
 void Coordinator::settle_prefetches() {
-  for (const Parameter* parameter : model_.all()) {
-    state(*parameter).fetched_for = -1;
-    if (!shards_.is_awaited(*parameter)) continue;
-    shards_.wait(*parameter);
-    release(*parameter);
-  }
+  for (State& known : states_) known.fetched_for = -1;
+  shards_.wait_for_all(model_.all(), [this](const Parameter& parameter) { release(parameter); });
 }
 
 // Mirrors PartitionedParameterCoordinator.reset_step.

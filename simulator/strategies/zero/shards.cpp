@@ -86,6 +86,7 @@ void Shards::start_gather(const Parameters& parameters, Overlap overlap) {
   exchange(bytes_of(parameters), overlap);
   const Scoped stream(runtime().stream, gather_stream_);
   const auto gather = std::make_shared<Gather>();
+  gather->started_as = gathers_started_++;
   if (ranks_ == 1) {
     for (const Parameter* parameter : parameters) parameter->tensor.set_data(shard_on_device(*parameter));
   } else if (parameters.size() == 1) {
@@ -133,6 +134,20 @@ void Shards::wait(const Parameters& parameters) {
     if (is_awaited(*parameter) && std::ranges::count(lasting, parameter) == 0) wait(*parameter);
   }
   for (const Parameter* parameter : lasting) wait(*parameter);
+}
+
+// Mirrors PartitionedParameterCoordinator._clean_inflight_param_registry. It takes the gathers in the order in which
+// they started, and keeps all their buffers until the last is done.
+void Shards::wait_for_all(Parameters parameters, const std::function<void(const Parameter&)>& after_each) {
+  std::erase_if(parameters, [&](const Parameter* parameter) { return !is_awaited(*parameter); });
+  std::ranges::stable_sort(parameters, {}, [&](const Parameter* p) { return entry(*p).gather->started_as; });
+  for (const Parameter* parameter : parameters) {
+    copy_out(*parameter);
+    entry(*parameter).status = Status::gathered;
+    runtime().record(Event::Kind::stream_event);
+    after_each(*parameter);
+  }
+  for (const Parameter* parameter : parameters) entry(*parameter).gather = nullptr;
 }
 
 void Shards::wait(const Parameter& parameter) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -28,10 +29,12 @@ class Shards {
   void start_gather(const Parameters& parameters, Overlap overlap);
   void wait(const Parameters& parameters);
   void wait(const Parameter& parameter);
+  void wait_for_all(Parameters parameters, const std::function<void(const Parameter&)>& after_each);
   bool is_awaited(const Parameter& parameter) const { return entry(parameter).gather != nullptr; }
 
  private:
   struct Gather {
+    Count started_as = 0;
     Parameters parameters;     // that have yet to be copied out
     std::vector<Tensor> flat;  // one for each dtype
   };
@@ -52,6 +55,7 @@ class Shards {
   const DeepSpeed& config_;
   Count ranks_;
   Stream gather_stream_;
+  Count gathers_started_ = 0;
   std::vector<Entry> entries_;  // by parameter index
   Holding holding_;
 };
