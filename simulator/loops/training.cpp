@@ -184,7 +184,9 @@ class Prefill {
 
 }  // namespace
 
-Count distinct_micro_steps(const Job& job) { return std::min<Count>(job.accumulation, job.fsdp() ? 3 : 2); }
+Count distinct_micro_steps(const Job& job) {
+  return std::min<Count>(job.accumulation, job.fsdp() || job.zero_stage() == 1 ? 3 : 2);
+}
 
 Recording record_training(const Scenario& scenario, const Workload& workload, const RecordingOptions& options) try {
   Recording recording{.keeps_origins = options.keeps_origins, .keeps_events = options.keeps_events};

@@ -20,7 +20,8 @@ struct RecordingOptions {
 };
 
 // How many micro-steps of an optimizer step differ in their tensors. The first starts without gradients, and the last
-// reduces them. Under FSDP a middle one can hold more than both, since it adds to whole gradients and keeps them.
+// reduces them. Under FSDP and ZeRO-1 a middle one can hold more than both, since it adds to whole gradients and
+// keeps them.
 Count distinct_micro_steps(const Job& job);
 
 // Runs the Trainer: set-up, three optimizer steps with an evaluation after the second, and a save. Or runs a chat.
