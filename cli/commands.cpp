@@ -8,7 +8,6 @@
 #include <iostream>
 
 #include "cli/host/native_host.hpp"
-#include "cli/installed_stack.hpp"
 #include "cli/options.hpp"
 #include "cli/reports/compare_table.hpp"
 #include "cli/reports/diagnosis_text.hpp"
@@ -20,6 +19,7 @@
 #include "cli/reports/text_report.hpp"
 #include "cli/reports/words.hpp"
 #include "model_specs/families/catalog.hpp"
+#include "planner/other_versions.hpp"
 #include "simulator/analysis/check.hpp"
 #include "support/run_all.hpp"
 #include "support/text_stream.hpp"
@@ -33,13 +33,28 @@ constexpr int kBadInput = 2;
 
 int status_of(bool is_yes) { return is_yes ? 0 : 1; }
 
+// It replaces only an empty file, or an earlier one of its kind, which has the signature near its start.
+OutputFile picture(const char* option, const std::string& path, std::string content, std::string_view signature,
+                   const Host& host) {
+  constexpr std::size_t kStart = 512;
+  if (const std::string start = read_start(host, path, kStart);
+      !start.empty() && start.find(signature) == std::string::npos) {
+    throw InputError(
+        fmt::format("{}: would overwrite {}, which memplan did not write; name another file", option, path));
+  }
+  return {option, path, std::move(content)};
+}
+
 Outcome run_check(const Options& options, Host& host) {
   const Sources sources = read_sources(options.request, host);
-  const Report report = check(resolve(sources));
+  Report report = check(resolve(sources));
+  compare_versions(sources, report);
   std::vector<OutputFile> files;
-  if (!options.html.empty()) files.push_back({"--html", options.html, report_as_html(report)});
-  if (!options.snapshot.empty()) files.push_back({"--snapshot", options.snapshot, memory_snapshot(report)});
-  if (!options.dot.empty()) files.push_back({"--dot", options.dot, report_as_dot(report)});
+  if (!options.html.empty())
+    files.push_back(picture("--html", options.html, report_as_html(report), kPageSignature, host));
+  if (!options.snapshot.empty())
+    files.push_back(picture("--snapshot", options.snapshot, memory_snapshot(report), kSnapshotSignature, host));
+  if (!options.dot.empty()) files.push_back(picture("--dot", options.dot, report_as_dot(report), kDotSignature, host));
   host.write(files, sources.files);
   return {status_of(report.verdict == Verdict::fits || report.verdict == Verdict::tight),
           options.json ? report_as_json(report) : report_as_text(report)};
@@ -52,11 +67,14 @@ Outcome run_plan(const Options& options, Host& host) {
   std::vector<OutputFile> files;
   if (is_found && !options.out.empty()) {
     const Plan& best = planning.plans.front();
-    files = sources.trainer->launch_files(best.sources, best.packages, options.out, host);
+    files = sources.trainer->launch_files(best.sources, options.out, host);
   }
-  std::vector<std::string> written(files.size());
-  std::ranges::transform(files, written.begin(), &OutputFile::path);
-  if (!options.html.empty()) files.push_back({"--html", options.html, plans_as_html(planning)});
+  std::vector<std::string> written;
+  for (const OutputFile& file : files) {
+    if (!file.is_removed) written.push_back(file.path);
+  }
+  if (!options.html.empty())
+    files.push_back(picture("--html", options.html, plans_as_html(planning), kPageSignature, host));
   host.write(files, sources.files);
   const std::string text = options.json ? plans_as_json(planning) : plans_as_text(planning, written);
   if (!options.constraints.needs_deepspeed) return {status_of(is_found), text};
@@ -70,20 +88,22 @@ Outcome run_compare(const Options& options, Host& host) {
     host.show_progress(done < all ? text : std::string(text.size(), ' '));
   };
   Sources sources = read_sources(options.request, host);
-  const std::vector<Option> found = compare(sources, options.constraints, options.market, progress);
+  const Comparison found = compare(sources, options.constraints, options.market, progress);
   sources.files.insert(sources.files.end(), options.compared.begin(), options.compared.end());
-  if (!options.html.empty()) host.write({{"--html", options.html, options_as_html(found)}}, sources.files);
+  if (!options.html.empty())
+    host.write({picture("--html", options.html, options_as_html(found), kPageSignature, host)}, sources.files);
   const auto format = options.json ? options_as_json : options.csv ? options_as_csv : options_as_text;
-  return {status_of(std::ranges::any_of(found, [](const Option& option) { return option.plan.has_value(); })),
+  return {status_of(std::ranges::any_of(found.options, [](const Option& option) { return option.plan.has_value(); })),
           format(found)};
 }
 
 Outcome run_diagnose(const Options& options, Host& host) {
   const LogFacts log = read_log(*(options.log == "-" ? host.standard_input() : open_file(host, options.log)));
-  const bool has_job = !options.request.config.empty() || !options.request.overrides.empty();
+  const bool has_job = !options.request.config.empty() || !options.request.overrides.empty() ||
+                       !options.request.pasted_overrides.empty();
   const auto read = [&](const Request& request) { return read_sources(request, host); };
   const Diagnosis diagnosis =
-      has_job ? diagnose(log, options.request, read) : diagnose(log, choose_trainer(options.request.trainer));
+      has_job ? diagnose(log, options.request, read) : diagnose(log, likeliest_trainer(options.request.trainer));
   return {status_of(diagnosis.cause != Cause::unknown),
           (options.json ? diagnosis_as_json : diagnosis_as_text)(diagnosis)};
 }
@@ -93,7 +113,7 @@ Outcome run_diagnose(const Options& options, Host& host) {
 Outcome run_command(const std::vector<std::string>& arguments, Host& host) try {
   const AllowThreads threads(host.threads());
   Options options = parse_options(arguments, host);
-  options.request.stack = with_installed_versions(options.request.stack, host);
+
   switch (options.command) {
     case Command::check: return run_check(options, host);
     case Command::plan: return run_plan(options, host);

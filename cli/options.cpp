@@ -15,7 +15,7 @@
 namespace memplan {
 namespace {
 
-constexpr double kMostGib = 1 << 20;
+constexpr double kMostHostGib = 1 << 17;
 constexpr Count kLargestImageSide = 1 << 16;
 constexpr Count kMostPictures = 1 << 16;
 constexpr Count kMostTotalTokens = 1'000'000'000'000'000;
@@ -31,7 +31,7 @@ constexpr const char* kExamples = R"(Examples:
   memplan check train.yaml --device l40s --devices 3 --lengths lengths.txt
   memplan diagnose train.log --config train.yaml --devices 3
 
-Exit status: 0 fits (or a plan or a cause was found), 1 does not fit (or none was), 2 bad input.)";
+Exit status: 0 fits (or a plan or a cause was found), 1 does not fit or crashes (or none was), 2 bad input.)";
 
 template <typename Number, typename Target>
 CLI::Option* add_number(CLI::App& command, const std::string& name, Target& target, Number least, Number most,
@@ -52,11 +52,11 @@ CLI::Option* add_number(CLI::App& command, const std::string& name, Target& targ
 void add_job_options(CLI::App& command, Request& request) {
   command.add_option("--trainer", request.trainer, "Whose settings they are, where they do not say")
       ->check(CLI::IsMember(trainer_ids()));
-  add_number<Count>(command, "--nodes", request.nodes, 1, kMostRanks, "Nodes (default: 8 ranks each)");
-  add_number<double>(command, "--device-memory", request.device_memory_gib, 1, kMostGib,
+  add_number<Count>(command, "--nodes", request.nodes, 1, kMostRanks, "Nodes (default: as many as the ranks fill)");
+  add_number<double>(command, "--device-memory", request.device_memory_gib, 1, kMostDeviceGib,
                      "The total that PyTorch reports");
-  add_number<double>(command, "--host-memory", request.host_memory_gib, 1, kMostGib,
-                     "RAM of a node (default: not judged)");
+  add_number<double>(command, "--host-memory", request.host_memory_gib, 1, kMostHostGib,
+                     "RAM of a node (default: the usual for the device)");
   add_number<Count>(command, "--tokens", request.tokens, 1, kLongestSample,
                     "Length of every sample (default: the worst batch)");
   command.add_option("--accelerate", request.accelerate, "The config of `accelerate launch`, for FSDP or DeepSpeed")
@@ -71,12 +71,13 @@ void add_job_options(CLI::App& command, Request& request) {
                     "Every sample holds a video of this many frames");
   command.add_option("--assume-family", request.assumed_family, "Take an unknown model_type for this one")
       ->type_name("NAME");
-  add_number<double>(command, "--margin", request.margin_gib, 0, kMostGib, "Device memory to keep free");
+  add_number<double>(command, "--margin", request.margin_gib, 0, kMostDeviceGib, "Device memory to keep free");
   command.add_option("--env", request.environment, "A variable of the job's environment; may be repeated")
       ->type_name("NAME=VALUE")
       ->allow_extra_args(false);
   command
-      .add_option("--stack", request.stack, "Library versions, as in transformers=4.51.3,torch=2.6.0, or `installed`")
+      .add_option("--stack", request.stack,
+                  "Library versions, as in transformers=4.51.3,torch=2.6.0 (default: those installed, or the newest)")
       ->type_name("LIST");
 }
 
@@ -218,36 +219,6 @@ void take_config(const Host& host, Request& request) {
   request.overrides.erase(request.overrides.begin());
 }
 
-// The whole command may come in one pair of quotes.
-std::vector<std::string> shell_words(const std::string& text) {
-  CLI::App splitter;
-  splitter.set_help_flag();
-  splitter.prefix_command()->parse(text);
-  return splitter.remaining();
-}
-
-// What is given before it wins. Returns whether either counts the devices.
-bool take_pasted(const std::vector<std::string>& words, bool counts_devices, Request& request) {
-  const PastedCommand pasted =
-      read_pasted_command(words.size() == 1 ? shell_words(words.front()) : words, request.trainer);
-  request.trainer = pasted.trainer;
-  request.command = pasted.command;
-  if (!pasted.config.empty() && !request.config.empty()) {
-    throw InputError(pasted.config + ": a second config; keep one");
-  }
-  if (request.config.empty()) request.config = pasted.config;
-  if (request.accelerate.empty()) request.accelerate = pasted.accelerate;
-  request.overrides.insert(request.overrides.begin(), pasted.overrides.begin(), pasted.overrides.end());
-  request.environment.insert(request.environment.begin(), pasted.environment.begin(), pasted.environment.end());
-  if (counts_devices || !pasted.devices_per_node) return counts_devices;
-  request.nodes = request.nodes.value_or(pasted.nodes);
-  request.devices = *pasted.devices_per_node * *request.nodes;
-  if (request.devices > kMostRanks) {
-    throw InputError(fmt::format("the command after --: past the limit of {} ranks", kMostRanks));
-  }
-  return true;
-}
-
 }  // namespace
 
 Options parse_options(const std::vector<std::string>& arguments, const Host& host) {
@@ -295,12 +266,10 @@ Options parse_options(const std::vector<std::string>& arguments, const Host& hos
     throw InputError("name a command: check, plan, compare, diagnose, models or devices; see `memplan --help`");
   }
   if (options.command != Command::diagnose) take_config(host, options.request);
-  bool& counts_devices = options.request.counts_devices;
-  counts_devices = takes_job(options.command) && app.get_subcommands().front()->count("--devices") > 0;
-  if (dashes != arguments.end()) {
-    counts_devices = take_pasted({dashes + 1, arguments.end()}, counts_devices, options.request);
-  }
-  if (options.command == Command::compare) complete_market(counts_devices, words, host, options);
+  if (!takes_job(options.command)) return options;
+  options.request.counts_devices = app.get_subcommands().front()->count("--devices") > 0;
+  add_pasted_command({dashes == arguments.end() ? dashes : dashes + 1, arguments.end()}, host, options.request);
+  if (options.command == Command::compare) complete_market(options.request.knows_devices(), words, host, options);
   if (needs_device(options.command) && options.request.device.empty()) {
     throw InputError("--device: missing; name one that `memplan devices` lists");
   }

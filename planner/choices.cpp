@@ -8,7 +8,8 @@
 
 #include "model_specs/hardware/overheads.hpp"
 #include "planner/edits.hpp"
-#include "simulator/analysis/hazards.hpp"
+#include "planner/mending.hpp"
+#include "simulator/analysis/known_failures.hpp"
 #include "simulator/loops/training.hpp"
 
 namespace memplan {
@@ -56,8 +57,14 @@ Choices::Choices(Sources base, Constraints constraints)
       scenario_(resolve(base_)),
       constraints_(std::move(constraints)),
       pins_(constraints_.kept, scenario_),
-      own_{sharding_of(job()),           Buckets::own,    recompute_of(job()), job().batch,
-           job().eval_batch.value_or(0), job().attention, job().uses_liger} {
+      own_{sharding_of(job()),
+           Buckets::own,
+           recompute_of(job()),
+           job().batch,
+           job().eval_batch.value_or(0),
+           job().attention,
+           job().uses_liger,
+           job().checkpointing != Checkpointing::non_reentrant} {
   std::vector<Candidate> families;
   for (const Sharding& sharding : shardings()) {
     for (const Buckets buckets : {Buckets::generous, Buckets::own, Buckets::lean}) {
@@ -66,7 +73,13 @@ Choices::Choices(Sources base, Constraints constraints)
     for (const bool adds_liger : {true, false}) {
       if (adds_liger && !may_add_liger()) continue;
       for (const Attention attention : attentions()) {
-        families.push_back({.sharding = sharding, .attention = attention, .uses_liger = adds_liger || own_.uses_liger});
+        families.push_back({.sharding = sharding,
+                            .attention = attention,
+                            .uses_liger = adds_liger || own_.uses_liger,
+                            .reenters = own_.reenters});
+        if (!may_switch_reentry(sharding)) continue;
+        families.push_back(families.back());
+        families.back().reenters = !own_.reenters;
       }
     }
   }
@@ -88,6 +101,7 @@ void Choices::add_candidates(const std::vector<Candidate>& families) {
       if (!engine_of(candidate.sharding, buckets)) continue;
       candidate.buckets = buckets;
       for (const Recompute recompute : recomputes) {
+        if (candidate.reenters != own_.reenters && recompute != Recompute::on) continue;
         candidate.recompute = recompute;
         for (const Count batch : sizes) {
           candidate.batch = batch;
@@ -110,7 +124,7 @@ std::vector<Sharding> Choices::shardings() const {
   for (int stage = 1; stage <= 3 && !is_alone; ++stage) found.push_back({.stage = stage});
   if (is_alone && (job().deepspeed() || constraints_.needs_deepspeed)) found.push_back({.stage = 2});
   for (const bool pins_memory : {true, false}) {  // unpinned memory is slower, but is not rounded up
-    if (!is_torch_adamw(job().optimizer) || (!pins_memory && !scenario_.cluster.host_memory)) break;
+    if (!is_torch_adamw(job().optimizer)) break;
     found.push_back({.stage = 2, .offloads_optimizer = true, .pins_memory = pins_memory});
     if (!is_alone) found.push_back({.stage = 3, .offloads_optimizer = true, .pins_memory = pins_memory});
     found.push_back({.stage = 3, .offloads_optimizer = true, .offloads_parameters = true, .pins_memory = pins_memory});
@@ -166,6 +180,9 @@ std::vector<Attention> Choices::attentions() const {
     }
   }
   found.push_back(own_.attention);
+  if (own_.attention == Attention::flash && !pins_.holds(Setting::attention) && !mended(base_, pins_)) {
+    found.push_back(caps_scores ? Attention::eager : Attention::sdpa);
+  }
   return found;
 }
 
@@ -176,6 +193,16 @@ std::vector<Count> Choices::batches() const {
     if (job().batch * job().accumulation % size == 0) sizes.push_back(size);
   }
   return sizes;
+}
+
+// ZeRO-3 takes frozen weights well under only one kind, and which that is depends on its version. DDP takes a reward
+// model only without reentry.
+bool Choices::may_switch_reentry(const Sharding& sharding) const {
+  if (pins_.holds(Setting::reentrant_checkpoints) || sharding.fsdp_version > 0) return false;
+  if (sharding.stage == Sharding::kNoDeepSpeed)
+    return job().is<RewardModelling>() && own_.reenters && scenario_.cluster.ranks > 1;
+  return sharding.stage == 3 && job().tuning != Tuning::full &&
+         own_.reenters == scenario_.stack.behaviour.holds_recomputed_frozen_weights;
 }
 
 // Its loss reads the head's weight directly, and so would pass over an adapter or a copy.
@@ -219,14 +246,13 @@ std::vector<Sources> Choices::floors() const {
   std::vector<Candidate> found;
   for (const Candidate& candidate : std::vector(all_.rbegin(), all_.rend())) {
     const auto is_leaner = [&](const Candidate& other) {
-      const bool needs_more_ram = scenario_.cluster.host_memory && other.recompute == Recompute::offloaded &&
-                                  candidate.recompute != other.recompute;
+      const bool needs_more_ram = other.recompute == Recompute::offloaded && candidate.recompute != other.recompute;
       const bool holds_more_gradients = job().tuning != Tuning::lora &&
                                         candidate.batch == job().batch * job().accumulation &&
                                         other.batch != candidate.batch;
       return other.sharding == candidate.sharding && other.uses_liger == candidate.uses_liger &&
-             other.attention == candidate.attention && recomputes_as_much(other, candidate) && !needs_more_ram &&
-             !holds_more_gradients;
+             other.attention == candidate.attention && other.reenters == candidate.reenters &&
+             recomputes_as_much(other, candidate) && !needs_more_ram && !holds_more_gradients;
     };
     if (std::ranges::any_of(found, is_leaner)) continue;
     if (const std::optional<Sources> sources = sources_of(candidate)) {
@@ -238,26 +264,26 @@ std::vector<Sources> Choices::floors() const {
 }
 
 std::optional<Sources> Choices::sources_of(const Candidate& candidate) const {
-  // With the cache that older releases keep, these models refuse padded batches under FlashAttention-2.
-  const auto caches_under_flash = [](const Candidate& c) {
-    return c.attention == Attention::flash && c.recompute == Recompute::off;
-  };
-  if (job().recipe.keeps_kv_cache && !scenario_.model.family->flash_takes_padded_cache &&
-      caches_under_flash(candidate) && !caches_under_flash(own_)) {
-    return std::nullopt;
-  }
   const std::optional<Sources> engine = engine_of(candidate.sharding, candidate.buckets);
   if (!engine) return std::nullopt;
   Settings settings{.adds_liger = candidate.uses_liger != own_.uses_liger};
   if (candidate.recompute != own_.recompute) settings.recompute = candidate.recompute;
+  if (candidate.reenters != own_.reenters) settings.reenters = candidate.reenters;
   if (candidate.batch != own_.batch) {
     settings.batch = {candidate.batch, job().batch * job().accumulation / candidate.batch};
   }
   if (candidate.eval_batch != own_.eval_batch) settings.eval_batch = candidate.eval_batch;
   if (candidate.attention != own_.attention) settings.attention = candidate.attention;
-  Sources sources = edited(*engine, settings);
-  if (!runs(sources)) return std::nullopt;
-  return sources;
+  const Sources asked = edited(*engine, settings);
+  std::optional<Sources> sources = mended(asked, pins_);
+  if (!sources || &sources->train.root() == &asked.train.root()) return sources;
+  // Mending takes away a key that this version lacks, and with it what the candidate is.
+  const Job mended_job = resolve(*sources).job;
+  const bool is_lost =
+      (settings.recompute && recompute_of(mended_job) != candidate.recompute) ||
+      (settings.adds_liger && !mended_job.uses_liger) ||
+      (settings.reenters && (mended_job.checkpointing == Checkpointing::reentrant) != candidate.reenters);
+  return is_lost ? std::nullopt : sources;
 }
 
 Sources Choices::expanded(Sources sources) const {

@@ -35,6 +35,7 @@ struct Candidate {
   Count eval_batch = 0;
   Attention attention = Attention::sdpa;
   bool uses_liger = false;
+  bool reenters = true;  // the kind of checkpointing
 
   bool operator==(const Candidate&) const = default;
 };
@@ -52,7 +53,8 @@ class Choices {
   // The leanest settings for each sharding and choice of kernels. Those that tend to need the least come first.
   std::vector<Sources> floors() const;
 
-  // Empty if it does not run, changes a pinned setting, or is another candidate over again.
+  // With the edits that its hazards need. Empty if it does not run, crashes, changes a pinned setting, or is another
+  // candidate over again.
   std::optional<Sources> sources_of(const Candidate& candidate) const;
 
   // With expandable segments, where those are for the plan to turn on.
@@ -77,6 +79,7 @@ class Choices {
   std::vector<Attention> attentions() const;
   std::vector<Count> batches() const;
   bool may_add_liger() const;
+  bool may_switch_reentry(const Sharding& sharding) const;
   Sources sharded(const Sharding& sharding) const;
   bool resize_buckets(Sources& sources, Buckets buckets) const;
   std::optional<Sources> engine_of(const Sharding& sharding, Buckets buckets) const;

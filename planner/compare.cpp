@@ -8,6 +8,7 @@
 
 #include "planner/edits.hpp"
 #include "planner/layouts.hpp"
+#include "planner/mending.hpp"
 #include "planner/reach.hpp"
 #include "support/run_all.hpp"
 
@@ -17,7 +18,7 @@ namespace {
 constexpr double kSecondsPerHour = 3600;
 
 Sources on_device(Sources sources, const Device& device) {
-  sources.hardware.device = device;
+  sources.hardware.set_device(device);
   return sources;
 }
 
@@ -38,9 +39,10 @@ void price(Option& option, const Speed& speed, const Market& market) {
 Option try_offer(const Sources& sources, const Constraints& constraints, const Market& market, const Offer& offer) {
   Option option{offer};
   const Sources given = on_device(sources, offer.device);
-  const Sources base = adapted(given, constraints);
+  Sources base = adapted(given, constraints);
   try {
-    resolve(market.finds_fewest ? with_dividing_layout(base) : base);
+    const Scenario scenario = resolve(market.finds_fewest ? with_dividing_layout(base) : base);
+    base = on_working_versions(base, Pins(constraints.kept, scenario)).value_or(base);
   } catch (const InputError& error) {
     option.obstacle = error.what();
     return option;
@@ -62,22 +64,24 @@ Option try_offer(const Sources& sources, const Constraints& constraints, const M
 }
 
 // A job that no device runs is bad input.
-void check_job(const Sources& sources, const Constraints& constraints, const Market& market) {
+Scenario checked_job(const Sources& sources, const Constraints& constraints, const Market& market) {
   const auto on = [&](const Offer& offer) { return adapted(on_device(sources, offer.device), constraints); };
   const auto running = std::ranges::find_if(market.offers, [&](const Offer& offer) { return runs(on(offer)); });
-  const Job job =
-      resolve_for_planning(on(running == market.offers.end() ? market.offers.back() : *running), constraints).job;
+  Scenario scenario =
+      resolve_for_planning(on(running == market.offers.end() ? market.offers.back() : *running), constraints);
+  const Job& job = scenario.job;
   if (market.finds_fewest && job.resumes && job.deepspeed()) {
     throw InputError("--devices: missing; a DeepSpeed checkpoint resumes only on as many devices as wrote it");
   }
+  return scenario;
 }
 
 }  // namespace
 
-std::vector<Option> compare(const Sources& sources, const Constraints& constraints, const Market& market,
-                            const Progress& progress) {
+Comparison compare(const Sources& sources, const Constraints& constraints, const Market& market,
+                   const Progress& progress) {
   const Sources job = market.finds_fewest ? on_devices(sources, sources.trainer->fewest_ranks(sources)) : sources;
-  check_job(market.finds_fewest ? with_dividing_layout(job) : job, constraints, market);
+  Scenario given = checked_job(market.finds_fewest ? with_dividing_layout(job) : job, constraints, market);
   std::vector<Option> options(market.offers.size());
   std::atomic<std::size_t> next = 0;
   std::size_t done = 0;
@@ -93,7 +97,7 @@ std::vector<Option> compare(const Sources& sources, const Constraints& constrain
     }
   };
   run_all(std::vector<Task>(workers, work));
-  return options;
+  return {std::move(given), market.finds_fewest, std::move(options)};
 }
 
 }  // namespace memplan

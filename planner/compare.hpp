@@ -30,10 +30,16 @@ struct Option {
   std::optional<double> cost;
 };
 
+struct Comparison {
+  Scenario given;  // on the first device that runs it
+  bool finds_fewest = true;
+  std::vector<Option> options;
+};
+
 using Progress = std::function<void(std::size_t done, std::size_t all)>;
 
 // The best plan on each device that trains as the job does, in the order of the offers. It uses every core.
-std::vector<Option> compare(const Sources& sources, const Constraints& constraints, const Market& market,
-                            const Progress& progress);
+Comparison compare(const Sources& sources, const Constraints& constraints, const Market& market,
+                   const Progress& progress);
 
 }  // namespace memplan

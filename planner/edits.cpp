@@ -41,15 +41,13 @@ bool runs(const Sources& sources) try {
 
 Sources on_devices(const Sources& sources, Count ranks) {
   const Cluster& cluster = sources.hardware;
-  const Count per_node = cluster.nodes > 1 ? cluster.ranks_per_node() : std::max(cluster.ranks, kRanksPerNode);
+  const Count per_node =
+      cluster.nodes > 1 ? cluster.ranks_per_node() : std::max(cluster.ranks, cluster.device.node.devices);
   return edited(sources, {.devices = Settings::Devices{ranks, ceil_div(ranks, per_node)}});
 }
 
 void expand_segments(Sources& sources) {
-  if (resolve(sources).cluster.allocator.expandable_segments ||
-      sources.environment.contains(sources.trainer->key_of(Setting::allocator))) {
-    return;
-  }
+  if (!resolve(sources).cluster.may_expand_segments) return;
   sources.environment.emplace(allocator_variable(sources.hardware.device.platform), "expandable_segments:True");
 }
 

@@ -43,6 +43,7 @@ std::vector<Sources> each_undone(const Sources& given, const Choices& choices, c
   undo(&Candidate::buckets);
   if (candidate.sharding != choices.own().sharding) undo(&Candidate::sharding, &Candidate::buckets);
   undo(&Candidate::recompute);
+  undo(&Candidate::reenters);
   undo(&Candidate::batch);
   undo(&Candidate::eval_batch);
   undo(&Candidate::attention);
@@ -52,6 +53,7 @@ std::vector<Sources> each_undone(const Sources& given, const Choices& choices, c
     if (before == planned.train.root().value(key, Json())) continue;
     undone.push_back(planned);
     undone.back().train.set(key, before);
+    if (before.is_null()) undone.back().train.erase(key);
   }
   return undone;
 }
@@ -64,8 +66,13 @@ Plan describe_plan(const Sources& given, const Sources& planned) {
             .changes = changes_between(given, planned),
             .packages = trainer.packages(planned),
             .report = check(resolve(planned))};
-  for (const std::string& package : trainer.packages(given)) std::erase(plan.packages, package);
+  for (const std::string& package : trainer.packages(given)) {
+    if (!given.stack.missing.contains(package)) std::erase(plan.packages, package);
+  }
+  // The fused AdamW and the plain one compute the same.
+  const bool keeps_adamw = is_torch_adamw(plan.report.scenario.job.optimizer);
   for (const Change& change : plan.changes) {
+    if (keeps_adamw && change.key == trainer.key_of(Setting::optimizer)) continue;
     if (std::ranges::count(lossy_keys(trainer), change.key) > 0) plan.lossy_keys.push_back(change.key);
   }
   return plan;

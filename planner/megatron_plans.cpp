@@ -5,6 +5,7 @@
 #include "model_specs/hardware/overheads.hpp"
 #include "planner/explain.hpp"
 #include "planner/layouts.hpp"
+#include "planner/mending.hpp"
 #include "planner/pins.hpp"
 #include "planner/reach.hpp"
 #include "support/run_all.hpp"
@@ -35,7 +36,8 @@ std::vector<Plan> longest_on_megatron(const Sources& given, const Constraints& c
 
 std::vector<Plan> megatron_plans(const Sources& given, const Sources& base, const Constraints& constraints,
                                  std::size_t wanted) {
-  const std::vector<LaidOut> layouts = best_layouts(base, constraints, wanted);
+  const std::vector<LaidOut> layouts =
+      best_layouts(mended(base, Pins(constraints.kept, resolve(base))).value_or(base), constraints, wanted);
   std::vector<Plan> plans(layouts.size());
   std::vector<Task> checks(layouts.size());
   for (std::size_t i = 0; i < layouts.size(); ++i) {

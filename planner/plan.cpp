@@ -10,6 +10,7 @@
 #include "planner/explain.hpp"
 #include "planner/layouts.hpp"
 #include "planner/megatron_plans.hpp"
+#include "planner/mending.hpp"
 #include "planner/reach.hpp"
 #include "planner/search.hpp"
 #include "support/run_all.hpp"
@@ -74,22 +75,33 @@ class Planner {
 
   Planning run() {
     Planning planning{.given = scenario_};
-    const std::vector<Sources> bases = given_and_concessions();
+    std::vector<Sources> bases = on_own_or_working_versions();
+    const std::size_t that_train_alike = bases.size();
+    std::ranges::copy(concessions_of(bases.front()), std::back_inserter(bases));
     const bool may_move_cutoff = !pins_.holds(Setting::cutoff);
-    if (constraints_.goal == Goal::length) {
-      for (const Sources& base : bases) add_longest(base, longest_useful(), true);
-    } else {
-      for (const Sources& base : bases) add_plans(base, true);
+    for (std::size_t i = 0; i < bases.size(); ++i) {
+      if (constraints_.goal == Goal::length) {
+        add_longest(bases[i], longest_useful(), true);
+        continue;
+      }
+      add_plans(bases[i], true);
+      if (i + 1 != that_train_alike || !plans_.empty()) continue;
+      for (const Sources& other : on_leaner_versions(bases.front(), pins_)) {
+        if (plans_.empty()) add_plans(other, true);
+      }
     }
+
     std::vector<Task> tasks = {[&] {
       for (const Sources& base : bases) {
         if (plans_.empty() && may_move_cutoff) add_longest(base, round_cutoff(scenario_.job.cutoff - 1), false);
       }
-      if (plans_.empty()) planning.nearest = nearest_miss(Choices(bases.back(), constraints_), may_move_cutoff);
+      if (plans_.empty())
+        planning.nearest = nearest_miss(
+            Choices(bases.size() > that_train_alike ? bases.back() : bases.front(), constraints_), may_move_cutoff);
     }};
     if (!keeps_training_ && !(scenario_.job.resumes && scenario_.job.deepspeed())) {
       tasks.emplace_back(
-          [&] { planning.fewest_devices = fewest_devices(given_, constraints_, scenario_.cluster.ranks + 1); });
+          [&] { planning.fewest_devices = fewest_devices(bases.front(), constraints_, scenario_.cluster.ranks + 1); });
     }
     run_all(tasks);
     planning.plans = std::move(plans_);
@@ -102,24 +114,36 @@ class Planner {
     return std::max(scenario_.job.cutoff, std::min(scenario_.model.context_length, scenario_.longest_supported()));
   }
 
+  // A version that the user does not have yet costs nothing to choose, so it comes before a change of the job.
+  std::vector<Sources> on_own_or_working_versions() const {
+    const std::optional<Sources> working = on_working_versions(given_, pins_);
+    if (!working) return {given_};
+    const bool replaces_known = std::ranges::any_of(given_.stack.known, [&](const std::string& library) {
+      return given_.stack.versions.contains(library) &&
+             given_.stack.versions.at(library) != working->stack.versions.at(library);
+    });
+    if (replaces_known && !Choices(given_, constraints_).floors().empty()) return {given_, *working};
+    return {*working, given_};
+  }
+
   // From the least change in what is learned to the most.
-  std::vector<Sources> given_and_concessions() const {
+  std::vector<Sources> concessions_of(const Sources& given) const {
     const Job& job = scenario_.job;
-    std::vector<Sources> bases = {given_};
+    std::vector<Sources> bases;
     const auto concede = [&](const Sources& from, Concession concession) {
       const Sources base = edited(from, {.concession = concession});
-      if (pins_.allow(given_, base) && runs(base)) bases.push_back(base);
+      if (pins_.allow(given, base) && runs(base)) bases.push_back(base);
     };
     const bool is_lora = job.tuning == Tuning::lora;
     const bool steps_with_trainers_adamw =
         is_torch_adamw(job.optimizer) &&
         !(job.deepspeed() && (job.deepspeed()->names_optimizer || job.deepspeed()->optimizer_offload));
     if (constraints_.allows_8bit_optimizer && steps_with_trainers_adamw && !is_lora) {
-      concede(given_, Concession::eight_bit_optimizer);
+      concede(given, Concession::eight_bit_optimizer);
     }
-    if (constraints_.allows_lora && !is_lora) concede(given_, Concession::lora);
+    if (constraints_.allows_lora && !is_lora) concede(given, Concession::lora);
     if (constraints_.allows_quantization && scenario_.model.quantization.method == Quantization::Method::none) {
-      concede(bases.back(), Concession::four_bit_weights);
+      concede(bases.empty() ? given : bases.back(), Concession::four_bit_weights);
     }
     return bases;
   }
@@ -147,7 +171,7 @@ class Planner {
     }
     keeps_training_ = choices.job().cutoff >= scenario_.job.cutoff &&
                       std::ranges::all_of(changes_between(given_, base), [&](const Change& change) {
-                        return change.key == scenario_.key_of(Setting::cutoff);
+                        return change.key == scenario_.key_of(Setting::cutoff) || change.key.starts_with("stack.");
                       });
     std::vector<Plan> others;
     std::vector<Effect> effects;

@@ -28,11 +28,11 @@ bool is_no_faster(const Candidate& a, const Candidate& b, const Choices& choices
   return is_no_faster(a.sharding, b.sharding) &&
          (a.buckets == b.buckets || (a.buckets == Buckets::lean && b.buckets == Buckets::own)) &&
          choices.recomputes_as_much(a, b) && (choices.pads_batches() ? a.batch == b.batch : a.batch <= b.batch) &&
-         speed_rank(a.attention) <= speed_rank(b.attention) && a.uses_liger == b.uses_liger;
+         speed_rank(a.attention) <= speed_rank(b.attention) && a.uses_liger == b.uses_liger && a.reenters == b.reenters;
 }
 
 bool has_same_kernels(const Candidate& a, const Candidate& b) {
-  return a.attention == b.attention && a.uses_liger == b.uses_liger;
+  return a.attention == b.attention && a.uses_liger == b.uses_liger && a.reenters == b.reenters;
 }
 
 // Activations grow with the batch from at least the resident bytes.

@@ -12,6 +12,7 @@
 #include "support/host.hpp"
 #include "support/text.hpp"
 #include "support/units.hpp"
+#include "support/yaml_scalar.hpp"
 
 namespace memplan {
 namespace {
@@ -19,16 +20,7 @@ namespace {
 constexpr int kDeepestNesting = 32;
 constexpr int kMostValues = 100'000;  // YAML aliases can multiply a small file
 
-// An unquoted scalar, typed as OmegaConf's YAML loader types it.
-Json typed(const std::string& text) {
-  const std::string lower = lowercase(text);
-  if (lower == "true" || lower == "yes" || lower == "on") return true;
-  if (lower == "false" || lower == "no" || lower == "off") return false;
-  const std::optional<double> number = parse_number(text);
-  if (!number) return text;
-  const bool is_whole = text.find_first_of(".eE") == std::string::npos && std::abs(*number) < 0x1p53;
-  return is_whole ? Json(static_cast<Count>(*number)) : Json(*number);
-}
+constexpr std::size_t kMostText = 4 * Document::kLargestFile;
 
 class YamlConverter {
  public:
@@ -39,7 +31,7 @@ class YamlConverter {
       throw InputError(fmt::format("{}: more than {} levels or {} values; check its aliases", source_, kDeepestNesting,
                                    kMostValues));
     }
-    if (node.IsScalar()) return node.Tag() == "?" ? typed(node.Scalar()) : Json(node.Scalar());
+    if (node.IsScalar()) return convert_scalar(node);
     if (node.IsMap()) return convert_map(node, depth);
     if (!node.IsSequence()) return nullptr;
     Json list = Json::array();
@@ -47,19 +39,43 @@ class YamlConverter {
     return list;
   }
 
+  const std::string& repeated_key() const { return repeated_; }
+
  private:
+  const std::string& counted(const std::string& text) {
+    text_ += text.size();
+    if (text_ > kMostText) throw InputError(source_ + ": more than 4 MiB of text once its aliases are filled in");
+    return text;
+  }
+
+  Json convert_scalar(const YAML::Node& node) {
+    const std::string& text = counted(node.Scalar());
+    const std::string& tag = node.Tag();
+    if (tag == "!" || tag == "tag:yaml.org,2002:str") return text;
+    Json value = typed_scalar(text);
+    if (tag == "tag:yaml.org,2002:float" && value.is_number()) return value.get<double>();
+    if (tag == "?" || (tag == "tag:yaml.org,2002:int" && value.is_number_integer()) ||
+        (tag == "tag:yaml.org,2002:bool" && value.is_boolean())) {
+      return value;
+    }
+    throw InputError(fmt::format("{}: line {}: the tag {:.60} is not read", source_, node.Mark().line + 1, tag));
+  }
+
   Json convert_map(const YAML::Node& node, int depth) {
     Json map = Json::object();
     for (const auto& entry : node) {
-      const std::string& key = entry.first.Scalar();
+      const std::string& key = counted(entry.first.Scalar());
       Json value = convert(entry.second, depth + 1);
       if (key == "<<") {
         merge_under(map, value);
         continue;
       }
-      if (const auto earlier = map.find(key); earlier != map.end() && *earlier != value && !was_merged(key)) {
-        throw InputError(fmt::format("{}: {} is set twice, again on line {}; keep one of them", source_, key,
-                                     entry.first.Mark().line + 1));
+      if (const auto earlier = map.find(key); earlier != map.end() && !was_merged(key)) {
+        if (*earlier != value) {
+          throw InputError(fmt::format("{}: {} is set twice, again on line {}; keep one of them", source_, key,
+                                       entry.first.Mark().line + 1));
+        }
+        repeated_ = key;
       }
       map[key] = std::move(value);
     }
@@ -78,15 +94,41 @@ class YamlConverter {
 
   std::string source_;
   std::vector<std::string> merged_;
+  std::string repeated_;
   int values_ = 0;
+  std::size_t text_ = 0;
 };
 
-Json load_yaml(const std::string& text, const std::string& source) {
+// yaml-cpp lets a quote run to the end of the text, but not into the mark that ends a document. Text with a zero byte
+// is UTF-16, to which that mark cannot be added.
+YAML::Node only_document(const std::string& text, const std::string& source) {
   try {
-    return YamlConverter(source).convert(YAML::Load(text));
+    const std::vector<YAML::Node> documents = YAML::LoadAll(text);
+    if (documents.size() > 1) {
+      throw InputError(source + ": a `---` line starts a second YAML document, and a config has only one");
+    }
+    if (text.find_first_of("\"'") != std::string::npos && text.find('\0') == std::string::npos) {
+      YAML::Load(text + "\n...\n");
+    }
+    return documents.empty() ? YAML::Node() : documents.front();
   } catch (const YAML::Exception& error) {
+    if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR || error.msg == YAML::ErrorMsg::EOF_IN_SCALAR) {
+      throw InputError(source + ": a quote is opened and never closed");
+    }
     throw InputError(fmt::format("{}: line {} is not valid YAML ({}); write `key: value`, with a space after the colon",
                                  source, error.mark.line + 1, error.msg));
+  }
+}
+
+// Mirrors OmegaConf.merge: sections are merged key by key, and any other value is replaced.
+void merge_into(Json& section, const Json& other) {
+  for (const auto& [key, value] : other.items()) {
+    Json& own = section[key];
+    if (own.is_object() && value.is_object()) {
+      merge_into(own, value);
+    } else {
+      own = value;
+    }
   }
 }
 
@@ -130,7 +172,9 @@ Document Document::parse_json(std::string_view text, const std::string& source) 
 
 Document Document::parse_yaml(std::string text, const std::string& source) {
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');  // yaml-cpp knows no bare CR
-  Document document(load_yaml(text, source), source);
+  YamlConverter converter(source);
+  Document document(converter.convert(only_document(text, source)), source);
+  document.repeated_key_ = converter.repeated_key();
   document.yaml_ = std::make_shared<const std::string>(text);
   return document;
 }
@@ -142,8 +186,19 @@ Json& Document::edit() {
 
 void Document::set(const std::string& path, const Json& value) { edit()[pointer_to(path)] = value; }
 
-void Document::set_from_yaml(const std::string& key, const std::string& text) {
-  edit()[key] = load_yaml(text, "the command line's " + key);
+Json Document::parse_yaml_value(const std::string& text, const std::string& source) {
+  return YamlConverter(source).convert(only_document(text, source));
+}
+
+void Document::merge(const Document& other) { merge_into(edit(), other.root()); }
+
+void Document::merge(const std::string& path, Json value) {
+  const std::vector<std::string> keys = split(path, '.');
+  if (std::ssize(keys) > kDeepestNesting) {
+    throw InputError(fmt::format("{}: a key is more than {} levels deep", source_, kDeepestNesting));
+  }
+  for (auto key = keys.rbegin(); key != keys.rend(); ++key) value = Json::object({{*key, std::move(value)}});
+  merge_into(edit(), value);
 }
 
 void Document::update(const Document& other) { edit().update(other.root()); }

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/errors.hpp"
+#include "support/secrets.hpp"
 #include "support/text.hpp"
 
 namespace memplan {
@@ -93,7 +94,7 @@ std::string Fields::choice(const std::string& key, const std::vector<std::string
   std::string word = text(key, options.front());
   if (has(key) && find(key)->is_boolean()) word = flag(key) ? "yes" : "no";
   if (std::find(options.begin(), options.end(), word) == options.end()) {
-    fail(key, fmt::format("not modelled; use one of {}", fmt::join(options, ", ")));
+    fail(key, fmt::format("not among the values that are modelled, which are {}", fmt::join(options, ", ")));
   }
   return word;
 }
@@ -108,7 +109,10 @@ Document Fields::section_as_document(const std::string& key) const { return {*se
 
 std::string Fields::describe(const std::string& key) const {
   constexpr std::size_t kLongestShown = 120;
-  return prefix_ + key + (has(key) && !is_section(key) ? ": " + text(key).substr(0, kLongestShown) : "");
+  // A line without a space after its colon is all one key.
+  const std::string name = holds_secret(key) ? key.substr(0, key.find_first_of(":=")) : key.substr(0, kLongestShown);
+  return prefix_ + name +
+         (has(key) && !is_section(key) ? ": " + shown_value(key, text(key)).substr(0, kLongestShown) : "");
 }
 
 void Fields::fail(const std::string& key, std::string_view cause_and_fix) const {

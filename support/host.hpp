@@ -11,6 +11,9 @@ struct OutputFile {
   std::string option;  // that asks for it
   std::string path;
   std::string content;
+  bool is_private = false;  // Only its owner may read it.
+  std::string copied_from;  // Whoever may not read that file may not read this one.
+  bool is_removed = false;  // The file is deleted, and nothing is written.
 };
 
 struct Download {
@@ -54,6 +57,9 @@ class Host {
   // Shows one line in place of the last, if someone is watching.
   virtual void show_progress(const std::string& line) const = 0;
 };
+
+// The first so many bytes of a file; empty if it cannot be read.
+std::string read_start(const Host& host, const std::string& path, std::size_t most_bytes);
 
 // As `Host::open`, but a file that cannot be read is an InputError.
 std::unique_ptr<std::istream> open_file(const Host& host, const std::string& path);

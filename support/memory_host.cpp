@@ -50,7 +50,10 @@ void MemoryHost::write(const std::vector<OutputFile>& files, const std::vector<s
     if (input == inputs.end()) continue;
     throw InputError(fmt::format("{}: would overwrite the input {}; name another place", file.option, *input));
   }
-  for (const OutputFile& file : files) files_[from_root(file.path)] = file.content;
+  for (const OutputFile& file : files) {
+    files_[from_root(file.path)] = file.content;
+    if (file.is_removed) files_.erase(from_root(file.path));
+  }
 }
 
 }  // namespace memplan

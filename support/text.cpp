@@ -8,7 +8,6 @@
 #include <utility>
 
 namespace memplan {
-namespace {
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
@@ -22,8 +21,6 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   }
   return row.back();
 }
-
-}  // namespace
 
 std::string lowercase(std::string_view text) {
   std::string lower(text);

@@ -15,6 +15,8 @@ std::optional<double> parse_number(std::string_view text);              // finit
 // Lower-case letters and digits alone, so that `RTX 4090` and `rtx-4090` compare equal.
 std::string squeezed(std::string_view text);
 
+std::size_t edit_distance(std::string_view a, std::string_view b);
+
 // The candidate that is the fewest edits away.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
 

@@ -16,8 +16,8 @@ class TransformersTrainer;
 const std::vector<const TransformersTrainer*>& trainers();
 std::vector<std::string> trainer_ids();
 
-// The trainer with this id. Without one, it is the first that recognizes the settings, or else the default.
-const TransformersTrainer& choose_trainer(const std::string& id, const Document& train = {});
+// The trainer with this id. Without one, it is the one that has most of the keys to itself, or else the default.
+const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train = {});
 
 // Reads all that the request names, as its trainer would.
 Sources read_sources(const Request& request, const Host& host);

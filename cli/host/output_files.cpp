@@ -31,14 +31,23 @@ fs::path free_place(const OutputFile& file, const std::vector<std::string>& inpu
   return path;
 }
 
-void write_partial(const fs::path& path, const std::string& content) {
+// The file is closed to others before it has any content.
+void write_partial(const fs::path& path, const OutputFile& file) {
   std::ofstream stream(partial(path), std::ios::binary);
-  stream << content;
+  if (!stream) throw fs::filesystem_error("open", std::error_code(errno, std::generic_category()));
+  std::error_code absent;
+  fs::perms allowed = fs::status(partial(path)).permissions() & fs::status(file.copied_from, absent).permissions() &
+                      fs::status(path, absent).permissions();
+  if (file.is_private) allowed &= fs::perms::owner_all;
+  allowed |= fs::perms::owner_read | fs::perms::owner_write;
+  if (file.content.starts_with("#!")) {
+    allowed |= fs::perms::owner_exec |
+               ((allowed & fs::perms::group_read) != fs::perms::none ? fs::perms::group_exec : fs::perms::none);
+  }
+  fs::permissions(partial(path), allowed);
+  stream << file.content;
   stream.close();
   if (!stream) throw fs::filesystem_error("write", std::error_code(errno, std::generic_category()));
-  if (content.starts_with("#!")) {
-    fs::permissions(partial(path), fs::perms::owner_exec | fs::perms::group_exec, fs::perm_options::add);
-  }
 }
 
 }  // namespace
@@ -52,8 +61,15 @@ void write_files(const std::vector<OutputFile>& files, const std::vector<std::st
       if (places.emplace(free_place(file, inputs), &file).second) continue;
       throw InputError(fmt::format("{}: {} would be written twice; name another", file.option, file.path));
     }
-    for (const auto& [path, file] : places) write_partial(path, (present = file)->content);
-    for (const auto& [path, file] : places) fs::rename(partial(path), path);
+    for (const auto& [path, file] : places) {
+      if (!file->is_removed) write_partial(path, *(present = file));
+    }
+    for (const auto& [path, file] : places) {
+      if (!file->is_removed) fs::rename(partial(path), path);
+    }
+    for (const auto& [path, file] : places) {
+      if (file->is_removed) fs::remove(file->path);
+    }
   } catch (const fs::filesystem_error& error) {
     std::error_code absent;
     for (const auto& [path, file] : places) fs::remove(partial(path), absent);

@@ -1,10 +1,12 @@
 #include "cli/reports/compare_table.hpp"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
 
+#include "cli/reports/job_summary.hpp"
 #include "cli/reports/words.hpp"
 #include "model_specs/hardware/speed_constants.hpp"
-#include "planner/edits.hpp"
 
 namespace memplan {
 namespace {
@@ -29,7 +31,8 @@ std::optional<double> tokens_per_second(const Report& report) {
 
 }  // namespace
 
-std::string options_as_text(const std::vector<Option>& options) {
+std::string options_as_text(const Comparison& comparison) {
+  const std::vector<Option>& options = comparison.options;
   const bool has_hours = std::ranges::any_of(options, [](const Option& option) { return option.hours.has_value(); });
   const bool has_cost = std::ranges::any_of(options, [](const Option& option) { return option.cost.has_value(); });
   const auto totals = [&](const std::string& hours, const std::string& cost) {
@@ -38,8 +41,9 @@ std::string options_as_text(const std::vector<Option>& options) {
   const auto shown = [](const std::optional<double>& number) { return number ? roughly(*number) : "-"; };
   constexpr auto kRow = "{:18}{:>8}{:>11}{:>12}{:>11}{:1}{}  {}";
   std::string text =
+      job_as_text(comparison.given, !comparison.finds_fewest) + '\n' +
       line(kRow, "device", "devices", "headroom", "node's RAM", "tokens/s", "", totals("hours", "cost"), "plan");
-  bool offloads_unjudged = false;
+  std::set<std::string> pins;
   for (const Option& option : options) {
     if (!option.plan) {
       text += line("{:18}{:>8}  {}", option.offer.device.name, "-", option.obstacle);
@@ -47,7 +51,10 @@ std::string options_as_text(const std::vector<Option>& options) {
     }
     const Report& report = option.plan->report;
     const Cluster& cluster = report.scenario.cluster;
-    offloads_unjudged |= !cluster.host_memory && sharding_of(report.scenario.job).offloads_optimizer;
+    for (const Change& change : option.plan->changes) {
+      if (change.key.starts_with("stack."))
+        pins.insert(change.key.substr(change.key.find('.') + 1) + ' ' + Json::parse(change.after).get<std::string>());
+    }
     text += line(kRow, cluster.device.name, cluster.ranks, gib(report.headroom()), gib(report.host.peak),
                  shown(tokens_per_second(report)), report.speed && !report.speed->unmeasured.empty() ? "*" : "",
                  totals(shown(option.hours), shown(option.cost)), in_short(report.scenario.job));
@@ -56,12 +63,14 @@ std::string options_as_text(const std::vector<Option>& options) {
          line("Speed is an estimate: within {:.0f}% of half the published runs, and {:.0f}% of nine in ten.",
               100 * speed_fit().error_median, 100 * speed_fit().error_p90) +
          "* None of those has this device, or one of the plan's settings.\n" +
-         (offloads_unjudged ? "hint: without --host-memory, offload may take any amount of RAM; --keep "
-                              "offload_optimizer rules it out\n"
-                            : "");
+         (comparison.given.cluster.host_memory_is_assumed
+              ? "Each node is assumed to have the RAM that `memplan devices` shows; --host-memory gives yours.\n"
+              : "") +
+         (pins.empty() ? "" : line("These plans need {}.", fmt::join(pins, ", "))) + warnings_as_text(comparison.given);
 }
 
-std::string options_as_csv(const std::vector<Option>& options) {
+std::string options_as_csv(const Comparison& comparison) {
+  const std::vector<Option>& options = comparison.options;
   std::string text =
       "device,devices,headroom_gib,host_gib,tokens_per_second,hours,cost,plan,packages,unmeasured,obstacle\n";
   for (const Option& option : options) {

@@ -7,7 +7,7 @@
 
 namespace memplan {
 
-std::string options_as_text(const std::vector<Option>& options);
-std::string options_as_csv(const std::vector<Option>& options);
+std::string options_as_text(const Comparison& comparison);
+std::string options_as_csv(const Comparison& comparison);
 
 }  // namespace memplan

@@ -1,5 +1,6 @@
 #include "cli/reports/diagnosis_text.hpp"
 
+#include "cli/reports/job_summary.hpp"
 #include "cli/reports/words.hpp"
 
 namespace memplan {
@@ -22,6 +23,7 @@ std::string diagnosis_as_text(const Diagnosis& diagnosis) {
                                    "not a lack of memory",
                                    "the log does not settle it"};
   std::string text =
+      (diagnosis.job ? job_as_text(*diagnosis.job) : "") +
       line("Cause: {} ({})", kInWords[static_cast<std::size_t>(diagnosis.cause)], name_of(diagnosis.cause));
   for (const std::string& evidence : evidence_of(diagnosis)) text += line("  {}", evidence);
   for (const std::string& advice : diagnosis.advice) text += line("hint: {}", advice);

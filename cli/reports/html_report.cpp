@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cli/reports/charts.hpp"
+#include "cli/reports/job_summary.hpp"
 #include "cli/reports/plan_text.hpp"
 #include "cli/reports/text_report.hpp"
 #include "cli/reports/words.hpp"
@@ -18,7 +19,7 @@ constexpr std::size_t kTensorsShown = 15;
 constexpr const char* kStyle = R"(
 body{font:15px/1.45 system-ui,sans-serif;color:#1b1f24;background:#fff;max-width:1000px;margin:24px auto;padding:0 16px}
 h1{font-size:22px;margin:0 0 4px}h2{font-size:16px;margin:24px 0 4px}p{margin:2px 0;overflow-wrap:anywhere}
-.fits{color:#06714f}.tight{color:#8a5a00}.oom,.host_oom{color:#b3261e}
+.fits{color:#06714f}.tight{color:#8a5a00}.oom,.host_oom,.crash{color:#b3261e}
 pre{font-size:13px;background:#f5f6f8;padding:10px 12px;white-space:pre-wrap;overflow-wrap:anywhere}
 table{border-collapse:collapse;width:100%;font-size:13px}th{text-align:left}
 td,th{padding:4px 8px;border-bottom:1px solid #e3e6ea}td{overflow-wrap:anywhere}.n{text-align:right;white-space:nowrap}
@@ -101,6 +102,10 @@ std::string holder_table(const std::vector<PeakHolder>& holders) {
   return html + "</table>\n";
 }
 
+std::string job(const Scenario& scenario, bool has_ranks = true) {
+  return "<p>" + escaped(job_as_text(scenario, has_ranks)) + "</p>\n";
+}
+
 std::string answer(const Report& report) {
   const std::string text = escaped(answer_as_text(report));
   const std::size_t first = text.find('\n');
@@ -141,14 +146,14 @@ std::string end_of_plans() {
 }  // namespace
 
 std::string report_as_html(const Report& report) {
-  return page(report.scenario.model.name, answer(report) + pictures(report));
+  return page(report.scenario.model.name, job(report.scenario) + answer(report) + pictures(report));
 }
 
 std::string plans_as_html(const Planning& planning) {
   const std::string changes = "<pre>" + escaped(changes_as_text(planning)) + "</pre>\n";
   const std::string& title = planning.given.model.name;
   if (planning.plans.empty()) {
-    return page(title, R"(<h1 class="oom">No plan fits</h1>)" + changes +
+    return page(title, job(planning.given) + R"(<h1 class="oom">No plan fits</h1>)" + changes +
                            (planning.nearest ? pictures(*planning.nearest) : ""));
   }
   const Report& best = planning.plans.front().report;
@@ -156,10 +161,11 @@ std::string plans_as_html(const Planning& planning) {
   for (const Plan& plan : planning.plans) {
     table += "<tr>" + plan_cells(plan, best.scenario.cluster.device.total) + "</tr>\n";
   }
-  return page(title, answer(best) + changes + table + end_of_plans() + pictures(best));
+  return page(title, job(planning.given) + answer(best) + changes + table + end_of_plans() + pictures(best));
 }
 
-std::string options_as_html(const std::vector<Option>& options) {
+std::string options_as_html(const Comparison& comparison) {
+  const std::vector<Option>& options = comparison.options;
   Bytes largest = 0;
   const Report* first = nullptr;
   bool has_hours = false;
@@ -181,7 +187,8 @@ std::string options_as_html(const std::vector<Option>& options) {
                         : R"(<td colspan="7">)" + escaped(printable(option.obstacle)) + "</td>";
     html += "</tr>\n";
   }
-  return page("devices", html + end_of_plans() + (first != nullptr ? "<br>" + answer(*first) + pictures(*first) : ""));
+  return page("devices", job(comparison.given, !comparison.finds_fewest) + html + end_of_plans() +
+                             (first != nullptr ? "<br>" + answer(*first) + pictures(*first) : ""));
 }
 
 }  // namespace memplan

@@ -3,7 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/reports/diagnosis_text.hpp"
+#include "cli/reports/job_summary.hpp"
 #include "model_specs/hardware/speed_constants.hpp"
+#include "model_specs/job/trainer.hpp"
+#include "support/secrets.hpp"
 
 namespace memplan {
 namespace {
@@ -90,6 +93,19 @@ Json to_json(const std::optional<Speed>& speed) {
           {"unmeasured", speed->unmeasured}};
 }
 
+Json job_of(const Scenario& scenario) {
+  return {{"trainer", scenario.trainer->id()}, {"objective", objective_of(scenario.job)},
+          {"tuning", tuning_of(scenario)},     {"max_length", scenario.job.cutoff},
+          {"micro_batch", scenario.job.batch}, {"backend", back_end_of(scenario)},
+          {"assumed", assumed_keys(scenario)}};
+}
+
+Json to_json(const Warnings& warnings) {
+  Json list = Json::array();
+  for (const Warning& warning : warnings) list.push_back({{"id", warning.id}, {"message", warning.message}});
+  return list;
+}
+
 Json to_json(const Report& report) {
   const Scenario& scenario = report.scenario;
   const Cluster& cluster = scenario.cluster;
@@ -102,11 +118,9 @@ Json to_json(const Report& report) {
                      {"binds", binds},
                      {"stage", stage_of(peak.rank, scenario)}});
   }
-  Json warnings = Json::array();
-  for (const Warning& warning : scenario.warnings) {
-    warnings.push_back({{"id", warning.id}, {"message", warning.message}});
-  }
+
   return {{"schema", kSchema},
+          {"job", job_of(scenario)},
           {"verdict", name_of(report.verdict)},
           {"model", {{"name", scenario.model.name}, {"source", scenario.model.source}}},
           {"device", cluster.device.name},
@@ -121,13 +135,15 @@ Json to_json(const Report& report) {
            {{"peak_bytes", report.host.peak},
             {"phase", name_of(report.host.phase)},
             {"before_first_step_bytes", report.host.before_first_step},
-            {"nvme_bytes", report.host.nvme}}},
+            {"nvme_bytes", report.host.nvme},
+            {"capacity_bytes", or_null(cluster.host_memory)},
+            {"capacity_is_assumed", cluster.host_memory_is_assumed}}},
           {"max_tokens", report.max_tokens},
           {"oom", to_json(report.failure)},
           {"ranks", ranks},
           {"tokens_per_second", report.speed ? Json(report.speed->tokens_per_second) : Json()},
           {"speed", to_json(report.speed)},
-          {"warnings", warnings},
+          {"warnings", to_json(scenario.warnings)},
           {"dataset", to_json(report.data)}};
 }
 
@@ -145,12 +161,10 @@ Json to_json(const Plan& plan) {
                        {"speed_ratio", effect.speed_ratio},
                        {"unmeasured", effect.unmeasured}});
   }
-  return {{"changes", to_json(plan.changes)},
-          {"env", plan.sources.environment},
-          {"changes_learning", plan.lossy_keys},
-          {"packages", plan.packages},
-          {"effects", effects},
-          {"report", to_json(plan.report)}};
+  Environment environment = plan.sources.environment;
+  std::erase_if(environment, [](const auto& variable) { return is_secret(variable.first, variable.second); });
+  return {{"changes", to_json(plan.changes)}, {"env", environment}, {"changes_learning", plan.lossy_keys},
+          {"packages", plan.packages},        {"effects", effects}, {"report", to_json(plan.report)}};
 }
 
 }  // namespace
@@ -161,14 +175,15 @@ std::string plans_as_json(const Planning& planning) {
   Json plans = Json::array();
   for (const Plan& plan : planning.plans) plans.push_back(to_json(plan));
   return printed({{"schema", kSchema},
+                  {"job", job_of(planning.given)},
                   {"plans", plans},
                   {"nearest", planning.nearest ? to_json(*planning.nearest) : Json()},
                   {"fewest_devices", or_null(planning.fewest_devices)}});
 }
 
-std::string options_as_json(const std::vector<Option>& options) {
+std::string options_as_json(const Comparison& comparison) {
   Json list = Json::array();
-  for (const Option& option : options) {
+  for (const Option& option : comparison.options) {
     list.push_back({{"device", option.offer.device.name},
                     {"devices", or_null(option.devices)},
                     {"headroom_bytes", option.plan ? Json(option.plan->report.headroom()) : Json()},
@@ -177,11 +192,15 @@ std::string options_as_json(const std::vector<Option>& options) {
                     {"obstacle", option.plan ? Json() : Json(option.obstacle)},
                     {"plan", option.plan ? to_json(*option.plan) : Json()}});
   }
-  return printed({{"schema", kSchema}, {"options", list}});
+  return printed({{"schema", kSchema},
+                  {"job", job_of(comparison.given)},
+                  {"options", list},
+                  {"warnings", to_json(comparison.given.warnings)}});
 }
 
 std::string diagnosis_as_json(const Diagnosis& diagnosis) {
   Json json = {{"schema", kSchema},
+               {"job", diagnosis.job ? job_of(*diagnosis.job) : Json()},
                {"cause", name_of(diagnosis.cause)},
                {"confidence", name_of(diagnosis.confidence)},
                {"evidence", evidence_of(diagnosis)},
@@ -205,7 +224,11 @@ std::string devices_as_json(const std::vector<Device>& devices) {
     list.push_back({{"name", device.name},
                     {"aliases", device.aliases},
                     {"total_bytes", device.total},
-                    {"total_is_assumed", device.total_is_assumed}});
+                    {"total_is_assumed", device.total_is_assumed},
+                    {"node",
+                     {{"devices", device.node.devices},
+                      {"memory_bytes", device.node.memory},
+                      {"network_bytes_per_second", device.node.network}}}});
   }
   return printed({{"schema", kSchema}, {"devices", list}});
 }

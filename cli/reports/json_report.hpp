@@ -11,7 +11,7 @@ namespace memplan {
 
 std::string report_as_json(const Report& report);
 std::string plans_as_json(const Planning& planning);
-std::string options_as_json(const std::vector<Option>& options);
+std::string options_as_json(const Comparison& comparison);
 std::string diagnosis_as_json(const Diagnosis& diagnosis);
 std::string models_as_json(const std::vector<ModelSpec>& models);
 std::string devices_as_json(const std::vector<Device>& devices);

@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cli/reports/job_summary.hpp"
 #include "cli/reports/text_report.hpp"
 #include "cli/reports/words.hpp"
 #include "model_specs/job/trainer.hpp"
+#include "simulator/analysis/known_failures.hpp"
 
 namespace memplan {
 namespace {
@@ -67,7 +69,8 @@ std::string as_alternative(const Plan& plan, const Plan& best) {
   if (!plan.packages.empty()) text += fmt::format("; needs {}", fmt::join(plan.packages, ", "));
   std::string lossy;
   for (const Change& change : plan.changes) {
-    if (std::ranges::count(plan.lossy_keys, change.key) > 0) lossy += "    " + as_diff(change, plan);
+    if (std::ranges::count(plan.lossy_keys, change.key) > 0 || change.key.starts_with("stack."))
+      lossy += "    " + as_diff(change, plan);
   }
   return line("  {}", in_short(report.scenario.job)) + line("      {}", text) + lossy;
 }
@@ -94,28 +97,35 @@ std::string no_plan(const Planning& planning) {
 }  // namespace
 
 std::string changes_as_text(const Planning& planning) {
-  if (planning.plans.empty()) return no_plan(planning);
+  std::string crashes;
+  for (const Hazard& hazard : hazards_of(planning.given)) {
+    if (hazard.severity == Severity::crash) crashes += line("As it is, the job crashes: {}", hazard.message);
+  }
+  if (planning.plans.empty()) return crashes + no_plan(planning);
   const Plan& best = planning.plans.front();
   const Job& job = best.report.scenario.job;
   const std::string diff = as_diff(best, planning.given);
-  std::string text = diff.empty() ? "The job needs no change.\n" : line("Plan: {}", in_short(job)) + diff;
+  const char* unchanged = crashes.empty() && best.packages.empty()
+                              ? "The job needs no change.\n"
+                              : "Its settings need no change; start it with the plan's launch.sh.\n";
+  std::string text = diff.empty() ? unchanged : line("Plan: {}", in_short(job)) + diff;
   if (!best.packages.empty()) text += line("It needs these installed: {}", fmt::join(best.packages, ", "));
   if (job.cutoff < planning.given.job.cutoff) text += "Nothing fits at full length, so longer samples are cut.\n";
-  return text;
+  return crashes + text;
 }
 
 std::string plans_as_text(const Planning& planning, const std::vector<std::string>& written) {
-  std::string text = changes_as_text(planning);
+  std::string text = job_as_text(planning.given) + changes_as_text(planning);
   if (planning.plans.empty()) return text;
   const Plan& best = planning.plans.front();
-  text += '\n' + report_as_text(best.report);
+  text += '\n' + findings_as_text(best.report);
   if (planning.plans.size() > 1) text += "\nThese fit too:\n";
   for (std::size_t i = 1; i < planning.plans.size(); ++i) text += as_alternative(planning.plans[i], best);
   text += '\n' + more_devices(planning);
   if (written.empty()) return text + "hint: --out DIR writes the files to run; --keep KEY rules a change out\n";
   text += line("Wrote {}", fmt::join(written, ", "));
   for (const std::string& key : best.sources.trainer->keys_to_add(best.sources)) {
-    text += line("hint: add {} to train.yaml before you launch it", key);
+    text += line("hint: set {} in train.yaml before you launch it", key);
   }
   return text;
 }

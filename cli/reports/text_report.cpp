@@ -8,6 +8,7 @@
 
 #include "cli/reports/dataset_text.hpp"
 #include "cli/reports/holders_text.hpp"
+#include "cli/reports/job_summary.hpp"
 #include "cli/reports/words.hpp"
 #include "model_specs/hardware/speed_constants.hpp"
 #include "model_specs/job/trainer.hpp"
@@ -34,13 +35,19 @@ std::string headline(const Report& report) {
   switch (report.verdict) {
     case Verdict::fits: return line("Fits: needs {}", on_devices(report));
     case Verdict::tight:
+      if (std::ranges::count(report.scenario.hazards, Severity::tight, &Hazard::severity) > 0) {
+        return line("Tight: needs {}, and may fail as the warnings say", on_devices(report));
+      }
       if (report.data) {
         return line("Tight: needs {}, which leaves no room for error or for another order", on_devices(report));
       }
       return line("Tight: needs {}, and fails with {} less", on_devices(report), gib(cluster.margin));
+    case Verdict::crash: return line("Crashes, though the memory holds: needs {}", on_devices(report));
     case Verdict::host_oom:
-      return line("Does not fit: needs {} of each node's {} of RAM, in {}", gib(report.host.peak),
-                  gib(cluster.host_memory.value_or(0)), in_words(report.host.phase)) +
+      return line("Does not fit: needs {} of each node's {} of RAM{}, in {}", gib(report.host.peak),
+                  gib(cluster.host_memory.value_or(0)),
+                  cluster.host_memory_is_assumed ? " (assumed; --host-memory gives yours)" : "",
+                  in_words(report.host.phase)) +
              line("On the device it needs {}", on_devices(report));
     case Verdict::oom: break;
   }
@@ -55,6 +62,10 @@ std::string reason(const Report& report) {
   if (const std::optional<Failure>& failure = report.failure) {
     text = line("Fails in {}, asking for {:.2f} GiB: {}", in_words(failure->request.phase),
                 in_gib(failure->request.tried), failure->tensor);
+  }
+  for (const Hazard& hazard : scenario.hazards) {
+    if (hazard.severity == Severity::crash && report.verdict == Verdict::crash)
+      text = line("Cause: {}", hazard.message);
   }
   text += dataset_as_text(report);
   if (report.max_tokens == 0) return text + line("No sample length is safe");
@@ -98,6 +109,15 @@ std::string ranks(const Report& report) {
   return line("The ranks differ; none needs more than one of these:") + text + '\n';
 }
 
+const char* origin_in_words(const Stack& stack) {
+  switch (stack.origin) {
+    case Stack::Origin::installed: return "as installed here";
+    case Stack::Origin::named: return "as named, with versions that go with those";
+    case Stack::Origin::fresh_install: break;
+  }
+  return stack.known.empty() ? "assumed; --stack names yours" : "assumed, but for those that are named or pinned";
+}
+
 std::string facts(const Report& report) {
   const Scenario& scenario = report.scenario;
   const Cluster& cluster = scenario.cluster;
@@ -109,22 +129,18 @@ std::string facts(const Report& report) {
   if (cluster.device.platform == Platform::ascend) {
     versions.push_back("torch_npu " + scenario.stack.versions.at("torch_npu"));
   }
-  return line(
-             "host:   {} of RAM{} on each node{}", gib(report.host.peak),
-             report.host.nvme > 0 ? fmt::format(" and {} of NVMe", gib(report.host.nvme)) : "",
-             cluster.host_memory ? ", which has " + gib(*cluster.host_memory) : " (not judged without --host-memory)") +
+  return line("host:   {} of RAM{} on each node{}", gib(report.host.peak),
+              report.host.nvme > 0 ? fmt::format(" and {} of NVMe", gib(report.host.nvme)) : "",
+              fmt::format(", which {} {}", cluster.host_memory_is_assumed ? "is assumed to have" : "has",
+                          gib(cluster.host_memory.value_or(0)))) +
          line("device: {} in all, less {} for the context and communication", gib(cluster.device.total),
               gib(cluster.overhead)) +
          line("model:  {}, from {}; {} parameters, {} trained", scenario.model.name,
               scenario.model.source == "catalog" ? "the catalog" : scenario.model.source,
               grouped(report.total_parameters), grouped(report.trainable_parameters)) +
-         line("stack:  {}", fmt::join(versions, ", "));
-}
-
-std::string warnings(const Scenario& scenario) {
-  std::string text;
-  for (const Warning& warning : scenario.warnings) text += line("warning: {}", warning.message);
-  return text;
+         line("stack:  {} ({})", fmt::join(versions, ", "), origin_in_words(scenario.stack)) +
+         (scenario.assumed.empty() ? ""
+                                   : line("unset:  {}, which take their defaults", fmt::join(scenario.assumed, ", ")));
 }
 
 std::string speed(const Report& report) {
@@ -142,18 +158,22 @@ std::string speed(const Report& report) {
 
 std::string answer_as_text(const Report& report) { return headline(report) + reason(report); }
 
-std::string facts_as_text(const Report& report) { return speed(report) + facts(report) + warnings(report.scenario); }
-
-std::string shortfall_as_text(const Report& report) {
-  return headline(report) + '\n' + breakdown(report.peak.by_role) + '\n' + warnings(report.scenario);
+std::string facts_as_text(const Report& report) {
+  return speed(report) + facts(report) + warnings_as_text(report.scenario);
 }
 
-std::string report_as_text(const Report& report) {
+std::string shortfall_as_text(const Report& report) {
+  return headline(report) + '\n' + breakdown(report.peak.by_role) + '\n' + warnings_as_text(report.scenario);
+}
+
+std::string report_as_text(const Report& report) { return job_as_text(report.scenario) + findings_as_text(report); }
+
+std::string findings_as_text(const Report& report) {
   return answer_as_text(report) + '\n' + breakdown(report.peak.by_role) + '\n' + holders_as_text(report.peak.holders) +
          ranks(report) + facts_as_text(report) +
          (report.verdict == Verdict::fits || report.scenario.job.is<Chat>()
               ? ""
-              : "hint: `memplan plan` finds settings that fit\n");
+              : "hint: `memplan plan` finds settings that run and fit\n");
 }
 
 std::string models_as_text(const std::vector<ModelSpec>& models) {
@@ -167,14 +187,17 @@ std::string models_as_text(const std::vector<ModelSpec>& models) {
 }
 
 std::string devices_as_text(const std::vector<Device>& devices) {
-  std::string text = line("{:19}{:>7}   {:6}{:5}{}", "device", "GiB", "bf16", "fa2", "note");
+  std::string text = line("{:19}{:>7}   {:6}{:5}{:15}{}", "device", "GiB", "bf16", "fa2", "node", "note");
   for (const Device& device : devices) {
-    std::string row =
-        fmt::format("{:19}{:7.2f}{:3}{:6}{:5}{}", device.name, in_gib(device.total), device.total_is_assumed ? "*" : "",
-                    device.has_bf16 ? "yes" : "no", device.has_flash_attention ? "yes" : "no", device.note);
+    std::string row = fmt::format(
+        "{:19}{:7.2f}{:3}{:6}{:5}{:15}{}", device.name, in_gib(device.total), device.total_is_assumed ? "*" : "",
+        device.has_bf16 ? "yes" : "no", device.has_flash_attention ? "yes" : "no",
+        fmt::format("{}, {:.0f} GiB", device.node.devices, in_gib(device.node.memory)), device.note);
     text += row.erase(row.find_last_not_of(' ') + 1) + '\n';
   }
-  return text + "\nGiB is the total that PyTorch reports. * marks a total that is assumed.\n";
+  return text +
+         "\nGiB is the total that PyTorch reports. * marks a total that is assumed.\nThe node is the usual server, "
+         "with its devices and RAM; --nodes and --host-memory give yours.\n";
 }
 
 }  // namespace memplan

@@ -8,6 +8,7 @@
 namespace memplan {
 
 std::string report_as_text(const Report& report);
+std::string findings_as_text(const Report& report);   // all but the line for the job
 std::string answer_as_text(const Report& report);     // its first lines
 std::string facts_as_text(const Report& report);      // and its last
 std::string shortfall_as_text(const Report& report);  // only what it needs, and for what

@@ -40,7 +40,7 @@ const char* in_words(Role role) {
   return kWords[static_cast<std::size_t>(role)];
 }
 
-std::string in_short(const Job& job) {
+std::string back_end_in_words(const Job& job) {
   if (const Megatron* megatron = job.megatron()) {
     const ParallelLayout& layout = megatron->layout;
     std::string sizes;
@@ -51,8 +51,7 @@ std::string in_short(const Job& job) {
                                      {"expert", layout.experts}}) {
       if (size > 1) sizes += fmt::format(", {} {}", name, size);
     }
-    return fmt::format("Megatron{}, micro-batch {}, recomputation {}", sizes, job.batch,
-                       job.checkpoints ? "on" : "off");
+    return "Megatron" + sizes;
   }
   std::string text = job.deepspeed() ? fmt::format("ZeRO-{}", job.deepspeed()->stage) : "no DeepSpeed";
   if (job.ranks_per_model() > 1) text += fmt::format(" and AutoTP {}", job.ranks_per_model());
@@ -70,6 +69,13 @@ std::string in_short(const Job& job) {
                         : offload.pins_memory ? "offloaded"
                                               : "offloaded unpinned");
   }
+  return text;
+}
+
+std::string in_short(const Job& job) {
+  const std::string text = back_end_in_words(job);
+  if (job.megatron())
+    return text + fmt::format(", micro-batch {}, recomputation {}", job.batch, job.checkpoints ? "on" : "off");
   return text + fmt::format(", micro-batch {}, checkpointing {}{}{}", job.batch,
                             !job.checkpoints                                ? "off"
                             : job.checkpointing == Checkpointing::offloaded ? "offloaded"

@@ -25,6 +25,8 @@ const char* in_words(Role role);
 std::string grouped(Count number);
 std::string roughly(double number);  // to three digits
 
+std::string back_end_in_words(const Job& job);
+
 // The settings that a plan chooses.
 std::string in_short(const Job& job);
 

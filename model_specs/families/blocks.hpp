@@ -206,6 +206,7 @@ struct ModelShare {
   Count expert_tensor = 1;
   bool has_embedding = true;
   bool has_head = true;
+  double experts_load = 1;  // the tokens that this rank's experts get, against an even share
 };
 
 // As users write them to say what trains.

@@ -53,11 +53,13 @@ std::vector<ModelSpec> catalog_models() {
 
 std::vector<std::string> catalog_names() { return data_table("models.tsv").column("name"); }
 
-std::optional<ModelSpec> find_in_catalog(const std::string& name) {
+std::optional<ModelSpec> find_in_catalog(const std::string& name, const std::string& owner) {
   static const Table kTable = data_table("models.tsv");
   const std::string wanted = catalog_key(name);
   for (std::size_t row = 0; row < kTable.size() && !wanted.empty(); ++row) {
-    if (has_name(kTable, row, wanted)) return catalog_model(kTable, row);
+    const bool is_owners =
+        owner.empty() || std::ranges::count(split(kTable.cell(row, "owners"), ' '), lowercase(owner), lowercase) > 0;
+    if (is_owners && has_name(kTable, row, wanted)) return catalog_model(kTable, row);
   }
   return std::nullopt;
 }

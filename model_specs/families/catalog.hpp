@@ -13,6 +13,7 @@ std::vector<ModelSpec> catalog_models();
 std::vector<std::string> catalog_names();
 
 // Case, punctuation and the usual words for a fine-tuned variant are ignored.
-std::optional<ModelSpec> find_in_catalog(const std::string& name);
+// With an `owner`, only a model that this account publishes on the Hub.
+std::optional<ModelSpec> find_in_catalog(const std::string& name, const std::string& owner = "");
 
 }  // namespace memplan

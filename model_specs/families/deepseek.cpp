@@ -56,11 +56,12 @@ void add_deepseek_experts(const Fields& config, ExpertsSpec::Router router, cons
 
 std::vector<Family> deepseek_families() {
   return {{.type = "deepseek_v2",
+           .first_release = {4, 54},
            .read = deepseek_v2,
            .defaults = R"({"q_lora_rank": 1536, "n_shared_experts": 2})",
-           .versions = kVersions,
-           .ecosystem = {.has_megatron_model = true}},
+           .versions = kVersions},
           {.type = "deepseek_v3",
+           .first_release = {4, 51},
            .read = deepseek_v3,
            .defaults = R"({"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3})",
            .versions = kVersions,

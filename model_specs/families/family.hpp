@@ -34,7 +34,10 @@ struct Ecosystem {
   LigerParts liger;
   FusedKernels ascend_kernels{.norms = true, .swiglu = true};  // that torch_npu has for its modules
   bool has_megatron_model = false;
-  std::string_view peft_targets;  // peft/utils/constants.py, TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+  // The classes to wrap under FSDP, where `_no_split_modules` has named one that the model lacks.
+  std::string_view fsdp_units;
+  Version names_its_units_since{};  // in transformers
+  std::string_view peft_targets;    // peft/utils/constants.py, TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 };
 
 inline constexpr LigerParts kWholeLiger{.loss = true, .norms = true, .rotary = true, .mlp = true};
@@ -42,6 +45,7 @@ inline constexpr LigerParts kWholeLiger{.loss = true, .norms = true, .rotary = t
 // One `model_type` of transformers.
 struct Family {
   std::string_view type;
+  Version first_release{};                  // of transformers that has it
   ModelSpec (*read)(const Fields& config);  // from the decoder's part of config.json
   VisionSpec (*read_tower)(const Fields& top) = nullptr;
   std::string_view defaults = "{}";                           // of its config class, where they are not Llama's

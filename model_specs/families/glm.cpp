@@ -49,13 +49,15 @@ ModelSpec glm4_moe(const Fields& config) {
 }  // namespace
 
 std::vector<Family> glm_families() {
-  return {{.type = "glm", .read = glm, .defaults = kDefaults, .versions = kVersions},
+  return {{.type = "glm", .first_release = {4, 46}, .read = glm, .defaults = kDefaults, .versions = kVersions},
           {.type = "glm4",
+           .first_release = {4, 51, 3},
            .read = glm4,
            .defaults = kDefaults,
            .versions = kVersions,
            .ecosystem = {.liger = {.loss = true, .norms = true, .mlp = true, .norm_keeps_gradient = true}}},
           {.type = "glm4_moe",
+           .first_release = {4, 54},
            .read = glm4_moe,
            .defaults = R"({"partial_rotary_factor": 0.5, "n_shared_experts": 1, "first_k_dense_replace": 1})",
            .versions = kVersions,

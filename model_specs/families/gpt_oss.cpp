@@ -24,6 +24,7 @@ ModelSpec gpt_oss(const Fields& config) {
 
 std::vector<Family> gpt_oss_families() {
   return {{.type = "gpt_oss",
+           .first_release = {4, 55},
            .read = gpt_oss,
            .defaults = R"({"head_dim": 64, "attention_bias": true, "sliding_window": 128})",
            .ecosystem = {.liger = {.loss = true, .norms = true, .rotary = true}}}};

@@ -46,6 +46,7 @@ ModelSpec read_mistral(const Fields& config, Projections projections, double res
 
 std::vector<Family> mistral_families() {
   return {{.type = "mistral",
+           .first_release = {4, 34},
            .read = mistral,
            .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096})",
            .versions = kMistralVersions,
@@ -54,6 +55,7 @@ std::vector<Family> mistral_families() {
                          .has_megatron_model = true,
                          .peft_targets = "q_proj,v_proj"}},
           {.type = "mixtral",
+           .first_release = {4, 36},
            .read = mixtral,
            .defaults = R"({"num_key_value_heads": 8})",
            .versions = kMixtralVersions,

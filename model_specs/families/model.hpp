@@ -13,6 +13,14 @@ namespace memplan {
 
 enum class Attention { eager, sdpa, flash };
 
+// What config.json says about the code that runs the model. Which of it counts depends on the trainer and the versions.
+struct DeclaredCode {
+  bool has_remote_code = false;    // `auto_map`
+  std::string attention;           // `_attn_implementation`
+  std::string attention_argument;  // `attn_implementation`
+  bool skips_choice = false;       // `_attn_implementation_autoset`
+};
+
 // A model as transformers, or its remote code, builds it from config.json.
 struct ModelSpec {
   std::string name;
@@ -22,6 +30,8 @@ struct ModelSpec {
   Quantization quantization;
   ModuleNames names;
   bool uses_remote_code = false;
+  DeclaredCode declared;
+  bool is_known_by_name = false;  // A folder that is not here is taken for the catalog model of its name.
   std::vector<Attention> attention_kernels = {Attention::sdpa, Attention::eager,
                                               Attention::flash};  // the fallback first
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "model_specs/families/assumed_family.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
 #include "support/errors.hpp"
@@ -18,23 +19,18 @@ namespace {
 const Family& family_of(const Fields& config, const std::string& assumed, Warnings& warnings) {
   if (!config.has("model_type")) config.fail("model_type", "missing; is this a transformers model's config?");
   const std::vector<Family>& table = families();
-  const auto find = [&](const std::string& type) { return std::ranges::find(table, type, &Family::type); };
-  const std::string type = config.text("model_type");
-  if (find(type) != table.end()) return *find(type);
-  std::vector<std::string> known;
-  known.reserve(table.size());
-  for (const Family& family : table) known.emplace_back(family.type);
-  if (assumed.empty()) {
-    config.fail("model_type",
-                fmt::format("not modelled; the nearest family is {0}, and --assume-family {0} takes it for that",
-                            nearest(type, known)));
+  const auto found = std::ranges::find(table, config.text("model_type"), &Family::type);
+  return found != table.end() ? *found : assumed_family(config, assumed, warnings);
+}
+
+// transformers' configuration_utils.py, PretrainedConfig.__init__, makes each key of the file an attribute.
+DeclaredCode read_declared_code(const Fields& top, const Fields& decoder) {
+  for (const char* key : {"output_attentions", "output_hidden_states"}) {
+    if (decoder.flag(key)) decoder.fail(key, "keeping each layer's outputs is not modelled");
   }
-  if (find(assumed) == table.end()) {
-    throw InputError(fmt::format("--assume-family {}: use one of {}", assumed, fmt::join(known, ", ")));
-  }
-  warnings.push_back(
-      {"family_assumed", fmt::format("{} is taken for {}; what it does otherwise is left out", type, assumed)});
-  return *find(assumed);
+  for (const char* key : {"_experts_implementation", "experts_implementation"}) decoder.choice(key, {"grouped_mm"});
+  return {top.section("auto_map").has("AutoModelForCausalLM"), top.text("_attn_implementation"),
+          top.text("attn_implementation"), top.flag("_attn_implementation_autoset")};
 }
 
 // The decoder's settings under Llama's names: the family's defaults, the top level, and then any `text_config`.
@@ -83,6 +79,7 @@ ModelSpec read_model(const Document& document, const std::string& assumed_family
   model.family = &family;
   model.dtype = read_dtype(top, config, family, warnings);
   model.quantization = read_checkpoint_quantization(top);
+  model.declared = read_declared_code(top, config);
   if (family.read_tower != nullptr) {
     const VisionSpec& tower = model.vision.emplace(family.read_tower(top));
     if (tower.width % (2 * tower.heads) != 0) top.fail("vision_config", "the heads must divide the width evenly");
@@ -92,6 +89,7 @@ ModelSpec read_model(const Document& document, const std::string& assumed_family
   for (const LayerSpec& layer : model.layers) {
     if (const AttentionSpec* attention = layer.attention()) check_heads(config, *attention);
   }
+  if (top.text("model_type") != family.type) check_assumed_blocks(top, model);
   return model;
 }
 

@@ -23,7 +23,11 @@ ModelSpec phi3(const Fields& config) {
 }  // namespace
 
 std::vector<Family> phi_families() {
-  return {{.type = "phi3", .read = phi3, .versions = kVersions, .ecosystem = {.liger = kWholeLiger}}};
+  return {{.type = "phi3",
+           .first_release = {4, 41},
+           .read = phi3,
+           .versions = kVersions,
+           .ecosystem = {.liger = kWholeLiger}}};
 }
 
 }  // namespace memplan

@@ -27,6 +27,7 @@ ModelSpec smollm3(const Fields& config) {
 
 std::vector<Family> smollm3_families() {
   return {{.type = "smollm3",
+           .first_release = {4, 53},
            .read = smollm3,
            .defaults = R"({"num_key_value_heads": 4, "max_position_embeddings": 32768, "tie_word_embeddings": true})"}};
 }

@@ -16,11 +16,19 @@ struct Cluster {
   Device device;
   Count ranks = 1;
   Count nodes = 1;
-  std::optional<Bytes> host_memory;  // of a node
+  std::optional<Bytes> host_memory;  // of a node; empty only where the planner asks about the device alone
+  bool host_memory_is_assumed = false;
+  bool ranks_are_assumed = false;
+  bool may_expand_segments = false;  // Nothing has set the allocator up, and this version has that mode.
   AllocatorSettings allocator;
   Bytes overhead = 0;       // on each device, outside the allocator
   Bytes host_overhead = 0;  // for each rank, beside its tensors
   Bytes margin = 0;
+
+  void set_device(const Device& other) {
+    device = other;
+    if (host_memory_is_assumed) host_memory = other.node.memory;
+  }
 
   Count ranks_per_node() const { return ceil_div(ranks, nodes); }
   Bytes capacity() const { return device.total - overhead; }

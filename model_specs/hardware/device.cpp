@@ -35,7 +35,7 @@ Device read_device(const Fields& fields, Device device) {
     device.platform = fields.choice("platform", {"cuda", "ascend"}) == "cuda" ? Platform::cuda : Platform::ascend;
   }
   if (fields.has("memory_gib")) {
-    device.total = from_gib(fields.number("memory_gib", 0, 1, 65536));
+    device.total = from_gib(fields.number("memory_gib", 0, 1, kMostDeviceGib));
     device.total_is_assumed = fields.flag("memory_is_assumed");
   }
   const double capability = fields.number("compute_capability", device.compute_capability / 10.0, 0, 99);
@@ -44,6 +44,9 @@ Device read_device(const Fields& fields, Device device) {
   device.has_flash_attention = fields.flag("flash_attention", device.has_flash_attention);
   device.has_fast_link = fields.flag("fast_link", device.has_fast_link);
   device.rates = read_rates(fields, device.rates);
+  device.node = {fields.count("node_devices", device.node.devices, {1, 1024}),
+                 from_gib(fields.number("node_memory_gib", in_gib(device.node.memory), 1, 1 << 17)),
+                 fields.number("network_gb_per_s", device.node.network / 1e9, 0.01, 1e6) * 1e9};
   device.aliases = fields.list("aliases");
   device.note = fields.text("note");
   return device;
@@ -57,16 +60,21 @@ std::string comparable(const std::string& name) {
   return key;
 }
 
+// A name that people use for several cards is an alias of each.
 Device from_catalog(const std::string& name, const std::string& where) {
   std::vector<std::string> names;
-  std::vector<std::string> sizes;
+  std::vector<std::string> meant;
+  std::vector<Device> aliased;
   const auto matches = [key = comparable(name)](const std::string& other) { return comparable(other) == key; };
   for (const Device& device : catalog_devices()) {
-    if (matches(device.name) || std::any_of(device.aliases.begin(), device.aliases.end(), matches)) return device;
+    if (matches(device.name)) return device;
     names.push_back(device.name);
-    if (device.name.starts_with(lowercase(name) + '-')) sizes.push_back(device.name);
+    const bool is_alias = std::ranges::any_of(device.aliases, matches);
+    if (is_alias) aliased.push_back(device);
+    if (is_alias || matches(device.name.substr(0, device.name.rfind('-')))) meant.push_back(device.name);
   }
-  if (!sizes.empty()) throw InputError(fmt::format("{}: say which: {}", where, fmt::join(sizes, ", ")));
+  if (aliased.size() == 1) return aliased.front();
+  if (!meant.empty()) throw InputError(fmt::format("{}: say which: {}", where, fmt::join(meant, ", ")));
   throw InputError(fmt::format("{}: unknown device (nearest: {}); see `memplan devices`, or describe it in a YAML file",
                                where, nearest(name, names)));
 }
@@ -97,6 +105,9 @@ Device described_device(const Document& document) {
                                           "link_gb_per_s",
                                           "mesh_peers",
                                           "host_link_gb_per_s",
+                                          "node_devices",
+                                          "node_memory_gib",
+                                          "network_gb_per_s",
                                           "note"};
   for (const std::string& key : fields.keys()) {
     if (std::find(known.begin(), known.end(), key) == known.end()) {
@@ -108,7 +119,14 @@ Device described_device(const Document& document) {
   Device device = read_device(fields, like);
   const std::string fix = "missing; add it, or `like:` with a name from `memplan devices`";
   if (device.total == 0) fields.fail("memory_gib", fix);
-  if (device.platform == Platform::cuda && device.compute_capability == 0) fields.fail("compute_capability", fix);
+  if (device.platform != Platform::cuda) return device;
+  if (device.compute_capability == 0) fields.fail("compute_capability", fix);
+  // Both came with Ampere.
+  device.has_bf16 &= device.compute_capability >= 80;
+  device.has_flash_attention &= device.compute_capability >= 80;
+  // NCCL holds more over NVLink, so a chip that can have it is taken to.
+  const bool is_data_centre_chip = device.compute_capability % 10 == 0 && device.compute_capability < 120;
+  if (!fields.has("fast_link") && !fields.has("like")) device.has_fast_link = is_data_centre_chip;
   return device;
 }
 

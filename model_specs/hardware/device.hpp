@@ -21,6 +21,16 @@ struct DeviceRates {
   Count mesh_peers = 0;  // if each peer has a share of the link to itself
 };
 
+// The server that a device usually comes in.
+struct UsualNode {
+  Count devices = 8;
+  Bytes memory = 512 * kGiB;
+  double network = 25e9;  // bytes a second, one way
+};
+
+// No device has this many GiB, so such a figure is in MiB.
+inline constexpr double kMostDeviceGib = 4095;
+
 struct Device {
   std::string name;
   std::vector<std::string> aliases;
@@ -32,6 +42,7 @@ struct Device {
   bool has_flash_attention = true;
   bool has_fast_link = false;  // NVLink or its like, over which NCCL opens many more channels
   DeviceRates rates;
+  UsualNode node;
   std::string note;
 
   Bytes blas_workspace() const;

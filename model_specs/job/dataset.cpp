@@ -64,6 +64,7 @@ void add_object(std::string_view line, const PictureSizer& sizer, Dataset& datas
       row.other_tokens = std::max(row.other_tokens, as_tokens(value));
     } else if (key == "images" || key == "videos") {
       add_pictures(value, key == "videos", sizer, key == "videos" ? row.frames : row.images);
+      dataset.assumed.has_pictures = false;
     } else if (key == "cut" && value.is_boolean()) {
       row.is_cut = value.get<bool>();
     } else if (key == "split" && (value == "train" || value == "eval")) {
@@ -88,6 +89,8 @@ void add_object(std::string_view line, const PictureSizer& sizer, Dataset& datas
 
 void add_line(std::string_view line, const PictureSizer& sizer, Dataset& dataset) {
   line = trimmed(line);
+  if (line == "# all pictures are listed") dataset.assumed.has_pictures = false;
+  if (line == "# all rows are listed") dataset.assumed.is_streamed = false;
   if (line.empty() || line.starts_with('#')) return;
   if (std::ssize(dataset.train.rows) + std::ssize(dataset.eval.rows) == Dataset::kMostRows) {
     throw InputError(fmt::format("past the limit of {} samples", Dataset::kMostRows));
@@ -95,6 +98,21 @@ void add_line(std::string_view line, const PictureSizer& sizer, Dataset& dataset
   if (line.starts_with('{')) return add_object(line, sizer, dataset);
   const auto tokens = static_cast<std::int32_t>(whole(parse_number(line), kLongestSample, "one sample's length"));
   dataset.train.rows.push_back({tokens, tokens});
+}
+
+void assume_the_worst(const PictureSizer& sizer, Dataset& dataset) {
+  if (dataset.assumed.is_streamed) {
+    dataset.train.rows.push_back({kLongestSample, kLongestSample, true});
+  }
+  if (!dataset.assumed.has_pictures) return;
+  const Patches largest = sizer.image(kLargestSide, kLargestSide);
+  const Count patches_per_token = largest.total / sizer.tokens_of(largest);
+  for (Split* split : {&dataset.train, &dataset.eval}) {
+    for (Row& row : split->rows) {
+      const Count patches = row.tokens * patches_per_token;
+      row.images = {patches, std::min(patches, largest.total)};
+    }
+  }
 }
 
 void summarize(Split& split) {
@@ -136,8 +154,8 @@ double Split::mean_longest_of(Count batch, Count cutoff) const {
   return mean;
 }
 
-Dataset read_dataset(std::istream& file, const std::string& source, const PictureSizer& pictures) {
-  Dataset dataset{source};
+Dataset read_dataset(std::istream& file, const std::string& source, const PictureSizer& pictures, UnseenData unseen) {
+  Dataset dataset{.source = source, .assumed = unseen};
   Count number = 1;
   std::string line;
   char previous = 0;
@@ -160,6 +178,7 @@ Dataset read_dataset(std::istream& file, const std::string& source, const Pictur
     throw InputError(fmt::format("{}: line {}: {}", source, number, error.what()));
   }
   if (dataset.train.rows.empty()) throw InputError(source + ": no samples; `python -m memplan.lengths` writes them");
+  assume_the_worst(pictures, dataset);
   summarize(dataset.train);
   summarize(dataset.eval);
   return dataset;

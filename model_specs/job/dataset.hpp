@@ -39,15 +39,22 @@ struct Split {
   double mean_longest_of(Count batch, Count cutoff) const;  // in a batch that is drawn at random
 };
 
+// What a job may get beside what its lengths file shows.
+struct UnseenData {
+  bool has_pictures = false;  // unless the file lists some, or says that it lists all
+  bool is_streamed = false;   // so that later rows may be longer, unless the file says that it has them all
+};
+
 // A lengths file: docs/datasets.md gives its form.
 struct Dataset {
   static constexpr Count kMostRows = 20'000'000;
 
   std::string source;
   Split train;
-  Split eval;  // may be empty
+  Split eval;          // may be empty
+  UnseenData assumed;  // Each row is then full of pictures; or the rows end with one of any length.
 };
 
-Dataset read_dataset(std::istream& file, const std::string& source, const PictureSizer& pictures);
+Dataset read_dataset(std::istream& file, const std::string& source, const PictureSizer& pictures, UnseenData unseen);
 
 }  // namespace memplan

@@ -12,6 +12,7 @@ struct MediaRequest {
   std::optional<Count> images;
   std::optional<Count> video_frames;
 
+  bool asks_for_pictures() const { return image_side || images.value_or(0) > 0 || video_frames; }
   bool describes_pictures() const { return image_side || images || video_frames; }
 };
 

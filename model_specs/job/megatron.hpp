@@ -41,7 +41,7 @@ struct Megatron {
   bool overlaps_weights = false;
   bool fuses_accumulation = false;
   bool has_fp32_gradients = true;
-  bool caps_experts = false;
+  double experts_load = 1;                 // of the busiest rank, against an even share of the tokens
   std::optional<Count> recomputed_layers;  // of each chunk, if not all
 };
 

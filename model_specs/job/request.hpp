@@ -4,13 +4,13 @@
 #include <string>
 #include <vector>
 
+#include "model_specs/job/launch.hpp"
 #include "model_specs/job/media.hpp"
 #include "support/units.hpp"
 
 namespace memplan {
 
 inline constexpr Count kMostRanks = 1 << 20;
-inline constexpr Count kRanksPerNode = 8;  // unless the user counts the nodes
 
 // What the user asked for, before any file is read.
 struct Request {
@@ -31,7 +31,13 @@ struct Request {
   MediaRequest media;
   std::string lengths;  // these two are paths, and may be empty
   std::string accelerate;
-  bool counts_devices = false;  // else `devices` is only the default
+  bool counts_devices = false;  // else `devices` is the number that are visible, or the default
+
+  Launch launch;
+  std::vector<std::string> pasted_overrides;  // key=value, which `overrides` win over
+  std::vector<std::string> accelerate_flags;  // key=value, which win over accelerate's config
+
+  bool knows_devices() const { return counts_devices || launch.visible_devices || launch.names_processes; }
 };
 
 }  // namespace memplan

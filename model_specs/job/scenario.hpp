@@ -6,6 +6,7 @@
 
 #include "model_specs/hardware/cluster.hpp"
 #include "model_specs/job/dataset.hpp"
+#include "model_specs/job/hazard.hpp"
 #include "model_specs/job/job.hpp"
 #include "model_specs/job/schedule.hpp"
 #include "model_specs/versions/stack.hpp"
@@ -25,6 +26,8 @@ struct Scenario {
   Stack stack;
   std::optional<Count> tokens;  // of every sample; else the worst batch that the cutoff allows
   Warnings warnings;
+  std::vector<Hazard> hazards;       // that the trainer knows of
+  std::vector<std::string> assumed;  // the keys that matter to memory and took a default
   Media media;
   std::optional<ModelSpec> reference;  // if it is a model of its own
 

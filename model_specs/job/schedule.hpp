@@ -18,8 +18,9 @@ struct Schedule {
   bool drops_last = false;
   std::string hides_order;  // the setting that does, if one does
   double epochs = 0;
-  std::optional<Count> steps;  // overrides the epochs
-  Count steps_done = 0;        // by the checkpoint that it resumes
+  std::optional<Count> steps;           // overrides the epochs
+  Count steps_done = 0;                 // by the checkpoint that it resumes
+  bool resumes_in_first_order = false;  // The epoch that it resumes within is shuffled as the first was.
   bool evaluates_first = false;
   std::optional<Interval> evaluations;  // else only at the end
   std::optional<Interval> saves;

@@ -9,7 +9,9 @@ namespace memplan {
 // A thing that a user sets. `Trainer::key_of` gives its name in the user's own documents.
 enum class Setting {
   // The job.
+  model,
   chat,
+  objective,
   tuning,
   quantization,
   optimizer,
@@ -32,6 +34,7 @@ enum class Setting {
   liger,
   checkpointing,
   offloaded_checkpoints,
+  reentrant_checkpoints,
   allocator,
   // DeepSpeed.
   deepspeed,

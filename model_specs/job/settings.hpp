@@ -7,6 +7,7 @@
 
 #include "model_specs/families/model.hpp"
 #include "model_specs/job/megatron.hpp"
+#include "model_specs/versions/stack.hpp"
 
 namespace memplan {
 
@@ -48,12 +49,15 @@ struct Settings {
   std::optional<std::vector<Setting>> megatron_switches;
   std::optional<ParallelLayout> layout;
   std::optional<Recompute> recompute;
+  std::optional<bool> reenters;  // the kind of checkpointing
   std::optional<Batch> batch;
   std::optional<Count> eval_batch;
   std::optional<Attention> attention;
   bool adds_liger = false;
   std::optional<Concession> concession;
   std::optional<Count> cutoff;
+  Versions versions;
+  std::string mended_hazard;  // by its id, if the trainer has an edit for it that changes nothing else
 };
 
 // One difference between two sets of documents.

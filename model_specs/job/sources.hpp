@@ -8,6 +8,7 @@
 
 #include "model_specs/hardware/cluster.hpp"
 #include "model_specs/job/dataset.hpp"
+#include "model_specs/job/launch.hpp"
 #include "model_specs/versions/stack.hpp"
 #include "support/errors.hpp"
 #include "support/units.hpp"
@@ -27,6 +28,9 @@ struct Sources {
   std::optional<Document> fsdp_config;
   std::map<std::string, Document> others;  // under names that only the trainer knows
   Environment environment;
+  Launch launch;
+  std::vector<std::string> old_names;          // of keys, which `train` has under their present ones
+  std::string checkpoint;                      // that the trainer finds and resumes from by itself
   std::shared_ptr<const ModelSpec> model;      // Shared, since the planner copies the sources for each candidate.
   std::shared_ptr<const ModelSpec> reference;  // if the config names one
   MediaRequest media;

@@ -13,8 +13,6 @@
 
 namespace memplan {
 
-enum class Recognition { no, cannot_tell, yes };
-
 // Fixes whose wording only the trainer knows.
 enum class Advice { on_misread_positions, on_all_linear_layers };
 
@@ -29,7 +27,7 @@ class Trainer {
   virtual std::string name() const = 0;  // in sentences
 
   // Reading. `overrides` are the keys of the command line, which win over those of the `config`.
-  virtual Recognition recognizes(const Document& train) const = 0;
+
   virtual Sources read(const Request& request, const Document& config, const Document& overrides,
                        const Host& host) const = 0;
   // Throws an InputError for what the trainer refuses, and for what is not modelled.
@@ -37,6 +35,9 @@ class Trainer {
   // These two answer even for documents that do not resolve on their present number of devices.
   virtual bool uses_megatron(const Sources& sources) const = 0;
   virtual Count fewest_ranks(const Sources& sources) const = 0;
+
+  // Other releases that the trainer accepts and that may change the job's memory, each of one library.
+  virtual std::vector<Versions> other_versions(const Sources& sources) const = 0;
 
   // Editing. Nothing is checked here: the edited documents are resolved again.
   virtual Sources apply(Sources sources, const Settings& settings) const = 0;
@@ -55,9 +56,9 @@ class Trainer {
   // Launching.
   virtual std::vector<std::string> packages(const Sources& sources) const = 0;     // beside the trainer's own
   virtual std::vector<std::string> keys_to_add(const Sources& sources) const = 0;  // that memory does not depend on
-  // The configs and launch.sh, for `folder`. The script names the `packages` that it needs.
-  virtual std::vector<OutputFile> launch_files(const Sources& sources, const std::vector<std::string>& packages,
-                                               const std::string& folder, const Host& host) const = 0;
+  // The configs, requirements.txt and launch.sh, for `folder`.
+  virtual std::vector<OutputFile> launch_files(const Sources& sources, const std::string& folder,
+                                               const Host& host) const = 0;
 };
 
 inline Scenario resolve(const Sources& sources) { return sources.trainer->resolve(sources); }

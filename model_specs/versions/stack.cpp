@@ -1,5 +1,7 @@
 #include "model_specs/versions/stack.hpp"
 
+#include <nlohmann/json.hpp>
+
 #include "model_specs/data/data.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
@@ -7,41 +9,49 @@
 namespace memplan {
 namespace {
 
-std::size_t release_beside(const Table& releases, const Versions& named) {
-  for (const char* library : {"transformers", "torch"}) {
-    if (!named.contains(library)) continue;
-    std::size_t row = releases.size() - 1;
-    while (row > 0 && parse_version(releases.cell(row, library)) > parse_version(named.at(library))) --row;
-    return row;
+std::vector<std::string> versions_in(const Table& table, const std::string& library) {
+  for (std::size_t row = 0; row < table.size(); ++row) {
+    if (table.cell(row, "library") == library) return split(table.cell(row, "versions"), ' ');
   }
-  return releases.size() - 1;
+  return {};
 }
 
 }  // namespace
 
-std::string nearest_release(const Versions& named) {
-  const Table releases = data_table("releases.tsv");
-  return releases.cell(release_beside(releases, named), "transformers");
+const std::vector<Versions>& contemporary_releases() {
+  static const std::vector<Versions> kRows = [] {
+    const Table table = data_table("releases.tsv");
+    std::vector<Versions> rows(table.size());
+    for (std::size_t row = 0; row < rows.size(); ++row) table.row(row).root().get_to(rows[row]);
+    return rows;
+  }();
+  return kRows;
 }
 
-Stack complete_stack(Versions named, const ModelSpec& model) {
-  const Table releases = data_table("releases.tsv");
-  const std::size_t row = release_beside(releases, named);
-  for (const char* library : {"transformers", "torch", "deepspeed", "peft", "accelerate", "liger-kernel"}) {
-    named.emplace(library, releases.cell(row, library));
+Stack pinned(Stack stack, const Versions& versions, const ModelSpec& model) {
+  for (const auto& [library, version] : versions) {
+    stack.known.insert(library);
+    if (version == kNotInstalled) {
+      stack.missing.insert(library);
+      if (!contemporary_releases().front().contains(library)) stack.versions.erase(library);
+    } else {
+      stack.missing.erase(library);
+      stack.versions[library] = version;
+    }
   }
-  named.emplace("torch_npu", named.at("torch"));
-  Stack stack{named};
+  stack.versions.emplace("torch_npu", stack.versions.at("torch"));
   stack.behaviour = behaviour_of(stack, model);
   return stack;
 }
 
 std::vector<std::string> traced_releases(const std::string& library) {
-  const Table traced = data_table("traced.tsv");
-  for (std::size_t row = 0; row < traced.size(); ++row) {
-    if (traced.cell(row, "library") == library) return split(traced.cell(row, "versions"), ' ');
-  }
-  return {};
+  static const Table kTraced = data_table("traced.tsv");
+  return versions_in(kTraced, library);
+}
+
+std::vector<std::string> alternative_releases(const std::string& library) {
+  static const Table kAlternatives = data_table("alternatives.tsv");
+  return versions_in(kAlternatives, library);
 }
 
 }  // namespace memplan

@@ -1,8 +1,17 @@
 #include "model_specs/versions/version.hpp"
 
+#include <algorithm>
+#include <cctype>
 #include <charconv>
 
 namespace memplan {
+
+bool is_version(const std::string& text) {
+  const auto is_allowed = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '.' || letter == '+' || letter == '-' || letter == '_';
+  };
+  return text.find_first_of("0123456789") == 0 && std::ranges::all_of(text, is_allowed);
+}
 
 Version parse_version(const std::string& text) {
   Version version{};

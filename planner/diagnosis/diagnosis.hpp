@@ -49,6 +49,7 @@ struct Diagnosis {
   std::string tensor;           // these three need the job
   std::optional<Count> tokens;  // of the batch's longest sample, padding included
   std::vector<Change> changes;  // the smallest fix
+  std::optional<Scenario> job;  // as it was simulated
 };
 
 // From the log alone. The advice is in this trainer's words.

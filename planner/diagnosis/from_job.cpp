@@ -8,9 +8,10 @@
 #include "planner/diagnosis/diagnosis.hpp"
 #include "planner/diagnosis/request_match.hpp"
 #include "planner/edits.hpp"
+#include "planner/mending.hpp"
 #include "planner/plan.hpp"
 #include "simulator/analysis/check.hpp"
-#include "simulator/analysis/hazards.hpp"
+#include "simulator/analysis/known_failures.hpp"
 
 namespace memplan {
 namespace {
@@ -31,7 +32,7 @@ Sources on_logged_device(const LogFacts& log, Request request, const SourcesRead
   for (Device device : devices) {
     Sources other = sources;
     if (request.device_memory_gib) std::tie(device.total, device.total_is_assumed) = std::pair(wanted, false);
-    other.hardware.device = device;
+    other.hardware.set_device(device);
     if (runs(other)) return other;
   }
   return sources;
@@ -138,17 +139,22 @@ void add_fix(const Sources& sources, const Report& report, Diagnosis& diagnosis)
 }  // namespace
 
 Diagnosis diagnose(const LogFacts& log, Request request, const SourcesReader& read_sources) {
-  if (!request.counts_devices && log.ranks >= 1 && log.ranks <= kMostRanks) {
+  if (!request.knows_devices() && log.ranks >= 1 && log.ranks <= kMostRanks) {
     request.devices = log.ranks.value_or(1);
     request.counts_devices = true;
   }
-  const bool knows_ranks = request.counts_devices || !request.accelerate.empty();
+  const bool knows_ranks = request.knows_devices() || !request.accelerate.empty();
   const bool knows_size =
       !request.device.empty() || request.device_memory_gib || (log.message && log.message->total >= kGiB);
-  const Sources sources = on_logged_device(log, request, read_sources);
+  Sources sources = on_logged_device(log, request, read_sources);
+  // A job that has run was not on versions on which it cannot.
+  if (sources.stack.origin == Stack::Origin::fresh_install && !log.has(Sign::illegal_access)) {
+    sources = on_working_versions(sources, Pins({}, resolve(sources))).value_or(sources);
+  }
   Diagnosis diagnosis = diagnose(log, *sources.trainer);
   const Report report = check(resolve(sources), {.finds_holders = false});
 
+  diagnosis.job = report.scenario;
   if (log.has(Sign::illegal_access) && !log.has(Sign::allocator_full)) {
     weigh_illegal_access(log, report.scenario, knows_ranks, diagnosis);
   } else if (diagnosis.cause == Cause::host_memory) {

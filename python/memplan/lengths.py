@@ -99,9 +99,15 @@ def _lines(settings: dict[str, Any], scratch: str) -> Iterator[str]:
         splits["train_dataset"],
         *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
     ]
+    is_whole = True
     for index, rows in enumerate(parts):
-        for row in itertools.islice(rows, STREAMED_ROWS if data.streaming else None):
+        unread = iter(rows)
+        for row in itertools.islice(unread, STREAMED_ROWS if data.streaming else None):
             yield _line(row, data.cutoff_len, index > 0, model)
+        is_whole &= next(unread, None) is None
+    yield "# all pictures are listed\n"
+    if is_whole:
+        yield "# all rows are listed\n"
 
 
 def _write(config: Path, overrides: list[str], output: Path) -> None:

@@ -62,6 +62,8 @@ class Host(TypedDict):
     phase: str
     before_first_step_bytes: int
     nvme_bytes: int
+    capacity_bytes: int
+    capacity_is_assumed: bool
 
 
 class Rank(TypedDict):
@@ -72,9 +74,20 @@ class Rank(TypedDict):
     stage: int
 
 
+class Job(TypedDict):
+    trainer: str
+    objective: str
+    tuning: str
+    max_length: int
+    micro_batch: int
+    backend: str
+    assumed: list[str]
+
+
 class Report(TypedDict):
     schema: int
-    verdict: Literal["fits", "tight", "oom", "host_oom"]
+    job: Job
+    verdict: Literal["fits", "tight", "crash", "oom", "host_oom"]
     model: dict[str, str]
     device: str
     devices: int
@@ -105,6 +118,7 @@ class Plan(TypedDict):
 
 class Planning(TypedDict):
     schema: int
+    job: Job
     plans: list[Plan]
     nearest: Report | None
     fewest_devices: int | None
@@ -122,7 +136,9 @@ class Option(TypedDict):
 
 class Comparison(TypedDict):
     schema: int
+    job: Job
     options: list[Option]
+    warnings: list[dict[str, str]]
 
 
 class _Proof(TypedDict, total=False):
@@ -132,6 +148,7 @@ class _Proof(TypedDict, total=False):
 
 class Diagnosis(_Proof):
     schema: int
+    job: Job | None
     cause: str
     confidence: Literal["none", "possible", "likely", "certain"]
     evidence: list[str]

@@ -6,15 +6,11 @@
 
 #include "model_specs/hardware/overheads.hpp"
 #include "model_specs/job/trainer.hpp"
+#include "simulator/analysis/known_failures.hpp"
 #include "simulator/data/collator.hpp"
-#include "simulator/strategies/tuned_model.hpp"
 
 namespace memplan {
 namespace {
-
-Bytes ram_or_usual(const Cluster& cluster) {
-  return cluster.host_memory.value_or(from_gib(assumed("usual_host_memory")));
-}
 
 bool is_near(Count amount, Count limit, double share) {
   return static_cast<double>(amount) > share * static_cast<double>(limit);
@@ -43,47 +39,16 @@ std::string fragmentation(const Report& report) {
                        : "";
 }
 
-std::string overflow(const Report& report) {
-  if (!overflows_partition(report.scenario)) return "";
-  return fmt::format(
-      "a rank's flat partition has {} elements, and this optimizer's kernels count to 2^31: expect an illegal memory "
-      "access, NaN or skipped updates; use more ranks, or ZeRO-3 with {} 1e9",
-      largest_partition(report.scenario), report.scenario.key_of(Setting::sub_group));
-}
-
-std::string position_ids(const Report& report) {
-  if (!misreads_position_ids(report.scenario)) return "";
-  return "with these versions, fa2 reads past the end of a Qwen3.5 batch of one unpadded sample, which is an illegal "
-         "memory access; " +
-         report.scenario.trainer->advice(Advice::on_misread_positions);
-}
-
-std::string loose_experts(const Report& report) {
-  const Scenario& scenario = report.scenario;
-  const Behaviour& behaviour = scenario.stack.behaviour;
-  const bool is_unlisted = std::ranges::count(scenario.warnings, "family_assumed", &Warning::id) > 0;
-  const bool is_listed_later = !scenario.job.recipe.marks_experts_as_leaves && !behaviour.lists_experts_as_leaves &&
-                               behaviour.experts == ExpertsAre::looped_over_modules;
-  if (!scenario.model.experts() || scenario.job.zero_stage() < 3 || !(is_unlisted || is_listed_later)) return "";
-  return "ZeRO-3 may not know this model's expert blocks as leaf modules, and then hangs once ranks route differently; "
-         "upgrade " +
-         scenario.trainer->name() + ", or use ZeRO-2";
-}
-
-std::string pending_gradients(const Report& report) {
-  const Job& job = report.scenario.job;
-  if (job.zero_stage() < 3 || !job.checkpoints || !report.scenario.stack.behaviour.stage3_miscounts_gradients) {
-    return "";
-  }
-  return "DeepSpeed 0.16.0 to 0.16.7 miscount pending gradients under checkpointing, and can need more than is shown "
-         "here; use 0.16.8 or later";
+bool fills_ram(const Report& report) {
+  const std::optional<Bytes>& ram = report.scenario.cluster.host_memory;
+  return ram && is_near(report.host.peak, *ram, assumed("nearly_full_share"));
 }
 
 std::string gathered_save(const Report& report) {
   const Job& job = report.scenario.job;
-  const bool fills_ram = is_near(report.host.peak, ram_or_usual(report.scenario.cluster), assumed("nearly_full_share"));
+
   if (job.zero_stage() < 3 || !job.deepspeed() || !job.deepspeed()->gathers_at_save ||
-      report.host.phase != Phase::save || !fills_ram) {
+      report.host.phase != Phase::save || !fills_ram(report)) {
     return "";
   }
   return "RAM peaks when rank 0 gathers the weights to save them; turn " +
@@ -91,14 +56,11 @@ std::string gathered_save(const Report& report) {
 }
 
 std::string host_pressure(const Report& report) {
-  const std::optional<Bytes>& ram = report.scenario.cluster.host_memory;
-  if (report.host.peak > ram.value_or(report.host.peak) ||
-      !is_near(report.host.peak, ram_or_usual(report.scenario.cluster), assumed("nearly_full_share"))) {
-    return "";
-  }
+  if (!fills_ram(report) || report.host.peak > report.scenario.cluster.host_memory) return "";
   return fmt::format(
-      "each node needs {:.0f} GiB of RAM, {}; past its limit or the container's, a rank dies with exit code -9",
-      in_gib(report.host.peak), ram ? "which is nearly all that it has" : "and --host-memory was not given");
+      "each node needs {:.0f} GiB of RAM, which is nearly all that it has; past its limit or the container's, a rank "
+      "dies with exit code -9",
+      in_gib(report.host.peak));
 }
 
 std::string ascend_pressure(const Report& report) {
@@ -136,43 +98,9 @@ std::string quadratic_sdpa(const Report& report) {
 
 }  // namespace
 
-Count largest_partition(const Scenario& scenario) {
-  const DeepSpeed* config = scenario.job.deepspeed();
-  if (!config || config->stage == 0 || config->optimizer_offload) return 0;
-  Recording unused;
-  const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
-  const TunedModel model(scenario);
-  Count largest = 0;
-  for (const Parameters& group : model.optimizer_groups()) {
-    largest = std::max(largest, ceil_div(numel_of(group), scenario.data_ranks()));
-  }
-  return config->stage == 3 && config->sub_group > 0 ? std::min(largest, config->sub_group) : largest;
-}
-
-bool overflows_partition(const Scenario& scenario) {
-  const Job& job = scenario.job;
-  const Behaviour& behaviour = scenario.stack.behaviour;
-  if (!job.deepspeed() || scenario.cluster.device.platform != Platform::cuda) return false;
-
-  const bool counts_in_32_bits = job.deepspeed()->names_optimizer
-                                     ? behaviour.fused_adam_indexes_in_32_bits
-                                     : is_bitsandbytes(job.optimizer) || behaviour.adamw_indexes_in_32_bits;
-  return counts_in_32_bits && largest_partition(scenario) > kMost32BitElements;
-}
-
-bool misreads_position_ids(const Scenario& scenario) {
-  const Job& job = scenario.job;
-  return scenario.stack.behaviour.flash_misreads_3d_positions && scenario.model.family->passes_3d_positions &&
-         !job.recipe.flattens_3d_positions && job.attention == Attention::flash && !job.is<Chat>() &&
-         std::min(job.batch, job.eval_batch.value_or(job.batch)) == 1;
-}
-
 void warn_of_hazards(Report& report) {
-  constexpr std::array<std::pair<const char*, std::string (*)(const Report&)>, 10> kHazards = {{
-      {"int32_overflow", overflow},
-      {"qwen3_5_fa2_position_ids", position_ids},
-      {"zero3_experts_not_leaf", loose_experts},
-      {"zero3_pending_gradients", pending_gradients},
+  constexpr std::array<std::pair<const char*, std::string (*)(const Report&)>, 6> kHazards = {{
+
       {"save_gathers_on_host", gathered_save},
       {"host_memory_pressure", host_pressure},
       {"ascend_memory_pressure", ascend_pressure},
@@ -184,6 +112,12 @@ void warn_of_hazards(Report& report) {
     if (const std::string message = describe(report); !message.empty()) {
       report.scenario.warnings.push_back({id, message});
     }
+  }
+  report.scenario.hazards = hazards_of(report.scenario);
+  for (const Hazard& hazard : report.scenario.hazards) {
+    report.scenario.warnings.push_back({hazard.id, hazard.message});
+    if (hazard.severity == Severity::doubt) continue;
+    report.verdict = std::max(report.verdict, hazard.severity == Severity::crash ? Verdict::crash : Verdict::tight);
   }
 }
 

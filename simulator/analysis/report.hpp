@@ -17,10 +17,10 @@
 namespace memplan {
 
 // From best to worst.
-enum class Verdict { fits, tight, host_oom, oom };
+enum class Verdict { fits, tight, crash, host_oom, oom };
 
 constexpr std::string_view name_of(Verdict verdict) {
-  constexpr std::array<std::string_view, 4> kNames = {"fits", "tight", "host_oom", "oom"};
+  constexpr std::array<std::string_view, 5> kNames = {"fits", "tight", "crash", "host_oom", "oom"};
   return kNames[static_cast<std::size_t>(verdict)];
 }
 

@@ -34,7 +34,7 @@ double node_link_rate(const Cluster& cluster, const SpeedConstants& constants) {
 
 double link_rate(const Cluster& cluster, const SpeedConstants& constants) {
   const double rate = node_link_rate(cluster, constants);
-  return cluster.nodes > 1 ? std::min(rate, constants.network_bytes_per_second) : rate;
+  return cluster.nodes > 1 ? std::min({rate, constants.network_bytes_per_second, cluster.device.node.network}) : rate;
 }
 
 double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstants& constants) {

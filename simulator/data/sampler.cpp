@@ -68,7 +68,9 @@ bool Sampler::for_each(const std::function<bool(const Turn&, Rows)>& visit) cons
     if (visits > kMostVisits) return false;
     visits += rounds_ * ranks * job.batch + kCostOfSeeding;
     if (visits > 4 * kMostVisits) return false;
-    const std::vector<std::uint32_t> order = order_of(epoch);
+    const bool is_resumed_within = epoch == first_epoch && schedule_.steps_done % steps_per_epoch_ > 0;
+    const std::vector<std::uint32_t> order =
+        order_of(is_resumed_within && schedule_.resumes_in_first_order ? 0 : epoch);
     for (Count round = 0; round < rounds_; ++round) {
       for (turn.rank = 0; turn.rank < ranks && turn.step >= first_step(); ++turn.rank) {
         const Count start = (round * ranks + turn.rank) * job.batch;

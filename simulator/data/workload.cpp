@@ -33,6 +33,7 @@ std::vector<Workload> exact_workloads(const Scenario& scenario, Count tokens) {
 
 std::vector<Workload> worst_workloads(const Scenario& scenario, Count tokens) {
   std::vector<Workload> workloads = on_each_rank(scenario, tokens, &collate_ragged);
+  for (Workload& workload : workloads) workload.routes_unevenly = scenario.job.megatron() != nullptr;
   const Count unpadded = round_down(tokens, scenario.job.recipe.padding_multiple);
   if (unpadded > 0 && is_worse_unmasked(scenario)) {
     const std::vector<Workload> unmasked = exact_workloads(scenario, unpadded);
@@ -61,7 +62,7 @@ std::optional<BatchShape> eval_batch_of_dataset(const Scenario& scenario) {
   const Job& job = scenario.job;
   if (!job.eval_batch) return std::nullopt;
   const Split& split = scenario.data->eval;
-  const Count tokens = split.rows.empty() || job.packs ? scenario.longest_sample() : split.longest(job.cutoff);
+  const Count tokens = split.rows.empty() || job.packs ? job.cutoff : split.longest(job.cutoff);
   const Count samples = split.rows.empty() || scenario.cluster.ranks > 1
                             ? *job.eval_batch
                             : std::min(*job.eval_batch, std::ssize(split.rows));

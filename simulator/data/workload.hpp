@@ -16,6 +16,8 @@ struct Workload {
   std::vector<std::vector<BatchShape>>
       steps;  // if not empty, the micro-batches to run, and then it neither evaluates nor saves
 
+  bool routes_unevenly = false;  // This rank's experts are then the busiest.
+
   bool operator==(const Workload&) const = default;
 };
 

@@ -16,7 +16,7 @@ Pipeline::Pipeline(const Scenario& scenario, const Workload& workload, const Rec
       workload_(workload),
       options_(options),
       index_(stage_of(workload.rank, scenario)),
-      stage_(scenario, index_),
+      stage_(scenario, index_, workload.routes_unevenly),
       in_flight_(layout_.chunks) {}
 
 Count Pipeline::chunk_of(Count turn) const { return turn / layout_.pipeline % layout_.chunks; }

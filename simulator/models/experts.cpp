@@ -155,7 +155,8 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
   const ModelShare& share = model_.share;
   const Count group = share.experts * share.expert_tensor;
   const Count sent = scores.numel();
-  const Count received = sent * share.expert_tensor;
+  const auto routed = static_cast<Count>(static_cast<double>(sent) * share.experts_load);
+  const Count received = routed * share.expert_tensor;
   const auto with_rows = [&](Count count) { return rows.shape().with(0, count); };
   const bool sorts_by_expert = group > 1 && spec_.count > share.experts;
 
@@ -163,7 +164,7 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
   if (model_.fused.gathers_all_tokens) {
     x = permute_tokens(exchanged("all_gather", rows, with_rows(rows.size(0) * group), group), received);
   } else {
-    x = exchanged("all_to_all", permute_tokens(rows, sent), with_rows(sent), share.experts);
+    x = exchanged("all_to_all", permute_tokens(rows, sent), with_rows(routed), share.experts);
     x = exchanged("all_gather", std::move(x), with_rows(received), share.expert_tensor);
     if (sorts_by_expert) x = permute_tokens(std::move(x), received);
   }
@@ -182,7 +183,7 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
   if (model_.fused.gathers_all_tokens) {
     return exchanged("reduce_scatter", unpermute_tokens(results, rows.size(0) * group, {}), rows.shape(), group);
   }
-  x = exchanged("reduce_scatter", sorts_by_expert ? permute_tokens(results, received) : results, with_rows(sent),
+  x = exchanged("reduce_scatter", sorts_by_expert ? permute_tokens(results, received) : results, with_rows(routed),
                 share.expert_tensor);
   return unpermute_tokens(exchanged("all_to_all", std::move(x), with_rows(sent), share.experts), rows.size(0), {});
 }

@@ -4,6 +4,8 @@
 
 #include "support/fields.hpp"
 #include "support/text.hpp"
+#include "trainers/common/environment.hpp"
+#include "trainers/common/hub.hpp"
 #include "trainers/common/keys.hpp"
 
 namespace memplan {
@@ -16,8 +18,22 @@ void check_accelerate(const Document& document, Warnings& warnings) {
   common_keys("accelerate_deepspeed").check(config.section("deepspeed_config"), warnings);
   if (const Fields dynamo = config.section("dynamo_config");
       dynamo.is_active("dynamo_backend") && lowercase(dynamo.text("dynamo_backend")) != "no") {
-    dynamo.fail("dynamo_backend", "torch.compile is not modelled; leave it out");
+    dynamo.fail("dynamo_backend", "torch.compile is not modelled");
   }
+}
+
+std::string default_accelerate_config(const Host& host, const Environment& environment) {
+  const std::string path = hugging_face_home({host, environment}) + "/accelerate/default_config.yaml";
+  return host.exists(path) ? path : "";
+}
+
+Document with_flags(const std::optional<Document>& config, const std::vector<std::string>& flags) {
+  Document merged = config.value_or(Document({{"distributed_type", "MULTI_GPU"}}, "accelerate launch"));
+  for (const std::string& flag : flags) {
+    const auto [key, value] = split_assignment(flag, "key=value");
+    merged.merge(key, parse_number(value) ? Json::parse(value, nullptr, false) : Json(value));
+  }
+  return merged;
 }
 
 void apply_mixed_precision(const Document& accelerate, Document& train) {
@@ -25,11 +41,13 @@ void apply_mixed_precision(const Document& accelerate, Document& train) {
   if (precision != "no" && !Fields(train).flag("bf16") && !Fields(train).flag("fp16")) train.set(precision, true);
 }
 
-std::optional<Document> deepspeed_of(const Document& accelerate, const Host& host, const DeepSpeedFinder& find) {
+std::optional<Document> deepspeed_of(const Document& accelerate, const ConfigFolder& folder,
+                                     const DeepSpeedFinder& find) {
   const Fields top(accelerate);
   if (top.text("distributed_type") != "DEEPSPEED") return std::nullopt;
   const Fields keys = top.section("deepspeed_config");
-  std::optional<Document> config = find(keys, "deepspeed_config_file", ConfigFolder(host, accelerate.source()));
+  std::optional<Document> config =
+      find(keys, "deepspeed_config_file", ConfigFolder(folder.host, accelerate.source(), folder.working));
   if (!config) {
     Json zero = {{"stage", keys.count("zero_stage", 2, {0, 3})}};
     for (const std::string part : {"offload_optimizer", "offload_param"}) {
@@ -44,7 +62,7 @@ std::optional<Document> deepspeed_of(const Document& accelerate, const Host& hos
   }
   if (Fields(*config).section("zero_optimization").count("stage", 0, {0, 3}) == 3 &&
       !keys.flag("zero3_init_flag", true)) {
-    keys.fail("zero3_init_flag", "loading the whole model before ZeRO-3 shards it is not modelled; set it to true");
+    keys.fail("zero3_init_flag", "loading the whole model before ZeRO-3 shards it is not modelled");
   }
   return config;
 }

@@ -1,8 +1,10 @@
 #include "trainers/common/back_end_edits.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "support/fields.hpp"
+#include "support/secrets.hpp"
 #include "trainers/common/deepspeed.hpp"
 
 namespace memplan {
@@ -30,7 +32,10 @@ void add_changes(const Json& before, const Json& after, const std::string& prefi
     const Json old = before.value(key, Json());
     if (old == value) continue;
     const auto text = [](const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); };
-    changes.push_back({prefix + key, text(old), text(value)});
+    const auto shown = [&](const Json& json) {
+      return json.is_null() || !(is_secret(key) || holds_secret(text(json))) ? text(json) : text("(hidden)");
+    };
+    changes.push_back({prefix + key, shown(old), shown(value)});
   }
 }
 
@@ -130,9 +135,15 @@ void let_trainer_size_batches(Sources& sources) {
   }
 }
 
-std::vector<Change> changes_in_documents(const Sources& before, const Sources& after) {
+std::vector<Change> changes_in_documents(const Sources& before, const Sources& after, const KeyTable& keys) {
   std::vector<Change> changes;
+  for (const auto& [old_name, name] : keys.renamed()) {
+    if (std::ranges::count(before.old_names, old_name) == std::ranges::count(after.old_names, old_name)) continue;
+    const Json value = after.train.root().value(name, Json());
+    add_changes({{old_name, value}}, {{name, value}}, "", changes);
+  }
   add_changes(before.train.root(), after.train.root(), "", changes);
+  add_changes(before.stack.versions, after.stack.versions, "stack.", changes);
   add_changes(zero_section(before), zero_section(after), in_zero(""), changes);
   add_changes(fsdp_section(before), fsdp_section(after), "fsdp_config.", changes);
   return changes;

@@ -5,6 +5,7 @@
 
 #include "model_specs/job/settings.hpp"
 #include "model_specs/job/sources.hpp"
+#include "trainers/common/keys.hpp"
 
 // Edits of the DeepSpeed and accelerate configs, which are the same under every trainer.
 
@@ -18,6 +19,6 @@ void set_zero_size(Sources& sources, Setting size, Count elements);
 // Writes `auto` for the batch sizes in the DeepSpeed config, so that they follow the training config's.
 void let_trainer_size_batches(Sources& sources);
 
-std::vector<Change> changes_in_documents(const Sources& before, const Sources& after);
+std::vector<Change> changes_in_documents(const Sources& before, const Sources& after, const KeyTable& keys);
 
 }  // namespace memplan

@@ -4,14 +4,19 @@
 
 namespace memplan {
 
-ConfigFolder::ConfigFolder(const Host& host, const std::string& config)
-    : host(host), folder(std::filesystem::path(config).parent_path()) {}
+ConfigFolder::ConfigFolder(const Host& host, const std::string& config, std::string working)
+    : host(host), folder(std::filesystem::path(config).parent_path()), working(std::move(working)) {}
+
+std::string ConfigFolder::locate(const std::string& path) const {
+  for (const std::filesystem::path start : {working, folder}) {
+    if (host.exists(start / path)) return start / path;
+  }
+  return "";
+}
 
 std::optional<Document> ConfigFolder::find(const std::string& path) const {
-  for (const std::string& place : {path, (std::filesystem::path(folder) / path).string()}) {
-    if (host.exists(place)) return Document::read(host, place);
-  }
-  return std::nullopt;
+  const std::string place = locate(path);
+  return place.empty() ? std::nullopt : std::optional(Document::read(host, place));
 }
 
 std::optional<Document> ConfigFolder::find_section(const Fields& fields, const std::string& key) const {

@@ -29,7 +29,7 @@ Offload read_offload(const Fields& zero, const std::string& key, const std::stri
   if (device == "cpu" || zero.flag(old_switch)) offload.target = Offload::Target::cpu;
   if (device == "nvme") offload.target = Offload::Target::nvme;
   if (!offload) return offload;
-  if (section.number("ratio", 1, 0, 1) < 1) section.fail("ratio", "partial offload is not modelled; set it to 1");
+  if (section.number("ratio", 1, 0, 1) < 1) section.fail("ratio", "partial offload is not modelled");
   if (offload.to_nvme() && !section.has("nvme_path")) section.fail("nvme_path", "missing; name a folder on the drive");
   offload.pins_memory = section.flag("pin_memory", behaviour.offload_pins_by_default);
   offload.buffer_count = section.count("buffer_count", key == "offload_param" ? 5 : 4, {1, 1024});
@@ -100,13 +100,13 @@ void check_agreement(const Fields& top, const Job& job, Count ranks) {
 
 Count read_tensor_ranks(const Fields& section, const ModelSpec& model, Count ranks) {
   for (const std::string& key : section.keys()) {
-    if (key != "autotp_size" && section.is_active(key)) section.fail(key, "not modelled; leave it out");
+    if (key != "autotp_size" && section.is_active(key)) section.fail(key, "this setting is not modelled");
   }
   const Count size = std::max<Count>(section.count("autotp_size", 1, {0, ranks * 1024}), 1);
   if (size == 1) return 1;
   if (model.experts() || model.vision || model.delta_rule() || model.uses_remote_code ||
       model.attention()->projections != Projections::separate) {
-    section.fail("autotp_size", "modelled only for dense text models with separate projections; use ZeRO-3");
+    section.fail("autotp_size", "modelled only for dense text models with separate projections");
   }
   const Count common = std::gcd(ranks, model.attention()->kv_heads);
   if (common % size == 0) return size;
@@ -122,10 +122,10 @@ bool names_optimizer(const Fields& top) {
   if (!top.has("optimizer")) return false;
   const Fields optimizer = top.section("optimizer");
   const std::string type = lowercase(optimizer.text("type"));
-  if (type != "adam" && type != "adamw") optimizer.fail("type", "not modelled; use AdamW or Adam");
+  if (type != "adam" && type != "adamw") optimizer.fail("type", "only AdamW and Adam are modelled");
   const Fields parameters = optimizer.section("params");
   for (const char* key : {"torch_adam", "amsgrad"}) {
-    if (parameters.flag(key)) parameters.fail(key, "not modelled; leave it out");
+    if (parameters.flag(key)) parameters.fail(key, "this setting is not modelled");
   }
   return true;
 }

@@ -3,13 +3,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "model_specs/hardware/overheads.hpp"
+#include "support/secrets.hpp"
 #include "support/text.hpp"
+#include "trainers/common/shell_words.hpp"
 
 namespace memplan {
 namespace {
+
+constexpr const char* kSharedVariable = "PYTORCH_ALLOC_CONF";
 
 std::string value_of(const Environment& environment, const std::string& name, const std::string& fallback = "") {
   const auto found = environment.find(name);
@@ -52,7 +57,7 @@ AllocatorSettings read_allocator(const std::string& variable, const std::string&
     } else if (is_ascend && name == "segment_size_mb") {
       settings.large_page_size = number_in(value, 20, 512, where) * kMiB;
     } else if (option != "backend:native") {
-      throw InputError("--env " + where + ": not modelled; leave it out");
+      throw InputError("--env " + where + ": this option of the allocator is not modelled");
     }
   }
   if (is_ascend && limits_cache && settings.expandable_segments) {
@@ -90,28 +95,73 @@ Bytes communication_buffers(const Environment& environment, const Job& job, cons
   return communicators * 2 * number_in(value_of(environment, "HCCL_BUFFSIZE", "200"), 1, 1e5, "HCCL_BUFFSIZE") * kMiB;
 }
 
-void check_names(const Environment& environment, OwnVariables known, Warnings& warnings) {
-  known.read.insert(known.read.begin(),
-                    {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "HCCL_BUFFSIZE"});
-  known.refused.insert(known.refused.end(),
-                       {"PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_NPU_MEMORY_CACHING", "ACCELERATE_USE_FSDP",
-                        "CUBLAS_WORKSPACE_CONFIG", "NCCL_BUFFSIZE", "DS_PIN_MEMORY_BACKEND"});
-  for (const auto& [name, value] : environment) {
-    if (std::ranges::count(known.refused, name) > 0 && !value.empty() && value != "0") {
-      throw InputError(fmt::format("--env {}: changes memory and is not modelled; leave it out", name));
+// Trainers and accelerate choose their back ends by variables like these.
+bool may_choose_back_end(const std::string& name) {
+  constexpr std::array<std::string_view, 9> kHarmless = {
+      "USE_MODELSCOPE_HUB",  "USE_OPENMIND_HUB", "USE_LIBUV", "USE_TF", "USE_TORCH", "USE_FLAX", "USE_JAX", "USE_HF",
+      "ACCELERATE_LOG_LEVEL"};
+  return (name.starts_with("USE_") || name.starts_with("ACCELERATE_") || name.starts_with("FSDP_")) &&
+         std::ranges::count(kHarmless, name) == 0;
+}
+
+void check_names(const Sources& sources, std::vector<std::string> read, Warnings& warnings) {
+  constexpr std::array<std::string_view, 5> kRefused = {"PYTORCH_NO_CUDA_MEMORY_CACHING",
+                                                        "PYTORCH_NO_NPU_MEMORY_CACHING", "CUBLAS_WORKSPACE_CONFIG",
+                                                        "NCCL_BUFFSIZE", "DS_PIN_MEMORY_BACKEND"};
+  read.insert(read.begin(), {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF", kSharedVariable, "HCCL_BUFFSIZE"});
+  const auto is_read = [&](const std::string& name) { return std::ranges::count(read, name) > 0; };
+  const auto is_refused = [&](const std::string& name) {
+    return !is_read(name) && (std::ranges::count(kRefused, name) > 0 || may_choose_back_end(name));
+  };
+  const auto refuse_unknown = [&](const std::string& name) {
+    if (is_read(name) || is_refused(name)) throw InputError(name + ": only your shell knows its value; write it out");
+  };
+  std::ranges::for_each(sources.launch.unknown_variables, refuse_unknown);
+  for (const auto& [name, value] : sources.environment) {
+    if (value.find('$') != std::string::npos) refuse_unknown(name);
+    const std::string word = lowercase(value);
+    if (is_refused(name) && !word.empty() && word != "0" && word != "false" && word != "no") {
+      throw InputError(fmt::format("--env {}: this variable can change the memory, and is not modelled", name));
     }
-    if (std::ranges::count(known.read, name) > 0) continue;
+    if (is_read(name) || name.starts_with("HF_") || name.find("MODELSCOPE") != std::string::npos) continue;
     warnings.push_back(
         {"unknown_variable", fmt::format("--env {} is not among the variables that memplan reads (nearest: {})", name,
-                                         nearest(name, known.read))});
+                                         nearest(name, read))});
   }
+}
+
+// c10/cuda/CUDAAllocatorConfig.h takes `expandable_segments` from it in torch 2.10, and torch_npu's
+// NPUAllocatorConfig.cpp in the release after 2.10.0.post4.
+bool reads_shared_variable(const Stack& stack, Platform platform) {
+  return platform == Platform::cuda ? stack.is_at_least("torch", {2, 10}) : stack.is_at_least("torch_npu", {2, 10, 1});
+}
+
+void apply_allocator(const Environment& environment, Scenario& scenario) {
+  Cluster& cluster = scenario.cluster;
+  const Platform platform = cluster.device.platform;
+  const std::string own = allocator_variable(platform);
+  const std::string variable = allocator_variable_in(environment, scenario.stack, platform);
+  if (environment.contains(kSharedVariable) && variable != kSharedVariable) {
+    if (platform == Platform::ascend && environment.contains(own) && reads_shared_variable(scenario.stack, platform)) {
+      throw InputError(fmt::format("--env {}: torch_npu refuses it together with {}; keep one", kSharedVariable, own));
+    }
+    scenario.warnings.push_back({"allocator_variable_inactive",
+                                 fmt::format("{} does nothing here; {} is read in its place", kSharedVariable, own)});
+  }
+  cluster.allocator = read_allocator(variable, value_of(environment, variable), platform);
+  const bool has_expansion = scenario.stack.is_at_least("torch", {2, 1});
+  if (cluster.allocator.expandable_segments && !has_expansion) {
+    throw InputError(fmt::format("--env {}: torch before 2.1 refuses expandable_segments", variable));
+  }
+  cluster.may_expand_segments = has_expansion && !environment.contains(variable);
 }
 
 }  // namespace
 
 std::pair<std::string, std::string> split_assignment(const std::string& text, const char* form) {
   const std::size_t sign = text.find('=');
-  if (sign == 0 || sign == std::string::npos) throw InputError(fmt::format("{}: write {}", text, form));
+  if (sign == 0 || sign == std::string::npos)
+    throw InputError(fmt::format("{}: write {}", shown_value("", text), form));
   return {std::string(trimmed(text.substr(0, sign))), text.substr(sign + 1)};
 }
 
@@ -119,8 +169,7 @@ Environment read_environment(const std::vector<std::string>& assignments) {
   Environment environment;
   for (const std::string& text : assignments) {
     const auto [name, value] = split_assignment(text, "--env NAME=VALUE");
-    const auto is_allowed = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
-    if (name.empty() || !std::ranges::all_of(name, is_allowed) || parse_number(name.substr(0, 1))) {
+    if (!is_variable_name(name)) {
       throw InputError(fmt::format("--env {}: a name has letters, digits and underscores, and no digit first", name));
     }
     environment[name] = value;
@@ -133,18 +182,17 @@ bool is_enabled(const Environment& environment, const std::string& name, const s
   return word == "1" || word == "true" || word == "y";
 }
 
-std::string allocator_variable_in(const Environment& environment, Platform platform) {
-  return environment.contains(allocator_variable(platform)) ? allocator_variable(platform) : "PYTORCH_ALLOC_CONF";
+std::string allocator_variable_in(const Environment& environment, const Stack& stack, Platform platform) {
+  const bool is_shared = environment.contains(kSharedVariable) && !environment.contains(allocator_variable(platform));
+  return is_shared && reads_shared_variable(stack, platform) ? kSharedVariable : allocator_variable(platform);
 }
 
-void apply_environment(const Sources& sources, const OwnVariables& own, Scenario& scenario) {
+void apply_environment(const Sources& sources, const std::vector<std::string>& own_variables, Scenario& scenario) {
   const Environment& environment = sources.environment;
-  if (!environment.empty()) check_names(environment, own, scenario.warnings);
+  check_names(sources, own_variables, scenario.warnings);
+  apply_allocator(environment, scenario);
   Cluster& cluster = scenario.cluster;
   const Platform platform = cluster.device.platform;
-  const std::string variable = allocator_variable_in(environment, platform);
-  cluster.allocator = read_allocator(variable, value_of(environment, variable), platform);
-
   const std::string prefix = platform == Platform::cuda ? "cuda_" : "ascend_";
   const bool is_older = platform == Platform::cuda && scenario.stack.behaviour.has_larger_context;
   cluster.overhead = overhead(prefix + (is_older ? "context_before_torch_2.1" : "context")) +

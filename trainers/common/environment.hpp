@@ -18,16 +18,11 @@ std::pair<std::string, std::string> split_assignment(const std::string& text, co
 Environment read_environment(const std::vector<std::string>& assignments);
 bool is_enabled(const Environment& environment, const std::string& name, const std::string& fallback = "0");
 
-// The variables that a trainer itself looks at.
-struct OwnVariables {
-  std::vector<std::string> read;
-  std::vector<std::string> refused;
-};
-
 // Sets the cluster's allocator settings, overheads and margin from the job's environment and its back end.
-void apply_environment(const Sources& sources, const OwnVariables& own, Scenario& scenario);
+// `own_variables` are those that the trainer itself looks at.
+void apply_environment(const Sources& sources, const std::vector<std::string>& own_variables, Scenario& scenario);
 
 // The one that the allocator's settings come from.
-std::string allocator_variable_in(const Environment& environment, Platform platform);
+std::string allocator_variable_in(const Environment& environment, const Stack& stack, Platform platform);
 
 }  // namespace memplan

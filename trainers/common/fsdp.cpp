@@ -44,7 +44,7 @@ void check_wrapped_classes(const Fields& config, const ModelSpec& model) {
     return is_layer(name) || name.ends_with("VisionBlock") || name.ends_with("EncoderLayer");
   };
   if (!std::ranges::all_of(names, is_block) || (!names.empty() && std::ranges::none_of(names, is_layer))) {
-    config.fail(key, "only the decoder's layers and the tower's blocks are modelled as units; leave it out");
+    config.fail(key, "only the decoder's layers and the tower's blocks are modelled as units");
   }
 }
 

@@ -14,13 +14,24 @@ Device find_device(const std::string& name, const Host& host) {
 }
 
 Cluster read_hardware(Request request, const std::optional<Document>& accelerate, const Host& host) {
+  bool is_counted = request.knows_devices();
   if (accelerate && !request.counts_devices) {
     const Fields launch(*accelerate);
-    request.devices = launch.count("num_processes", 1, {1, kMostRanks});
-    request.nodes = request.nodes.value_or(launch.count("num_machines", 1, {1, request.devices}));
+    // accelerate's commands/launch.py, launch_command, starts one process unless the job is distributed.
+    const bool is_alone = lowercase(launch.text("distributed_type")) == "no" || !launch.is_active("distributed_type");
+    is_counted |= is_alone || launch.has("num_processes");
+    request.devices = is_alone ? 1 : launch.count("num_processes", request.devices, {1, kMostRanks});
+    request.nodes = request.nodes.value_or(is_alone ? 1 : launch.count("num_machines", 1, {1, request.devices}));
+    if (const std::optional<Count>& visible = request.launch.visible_devices;
+        visible && request.devices > *visible * *request.nodes) {
+      launch.fail("num_processes", fmt::format("the command lets each node see only {} of its devices", *visible));
+    }
   }
-  Cluster cluster{.device = find_device(request.device, host), .ranks = request.devices};
-  cluster.nodes = request.nodes.value_or(ceil_div(cluster.ranks, kRanksPerNode));
+  Cluster cluster{
+      .ranks = request.devices, .host_memory_is_assumed = !request.host_memory_gib, .ranks_are_assumed = !is_counted};
+  cluster.set_device(find_device(request.device, host));
+  const Count per_node = std::max(cluster.device.node.devices, request.launch.visible_devices.value_or(1));
+  cluster.nodes = request.nodes.value_or(ceil_div(cluster.ranks, per_node));
   if (cluster.nodes > cluster.ranks) {
     throw InputError(fmt::format("--nodes {}: more than --devices, which counts those of all nodes", cluster.nodes));
   }

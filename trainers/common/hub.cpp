@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 #include <filesystem>
-#include <vector>
+#include <ranges>
 
 #include "support/text.hpp"
 
@@ -14,14 +14,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string variable(const Host& host, const char* name, const std::string& fallback = "") {
-  const std::string value(trimmed(host.variable(name)));
-  return value.empty() ? fallback : value;
-}
+constexpr const char* kUsesModelScope = "USE_MODELSCOPE_HUB";
 
-std::string joined(const std::string& id, const std::string& separator) {
-  return id.substr(0, id.find('/')) + separator + id.substr(id.find('/') + 1);
-}
+std::string joined(const std::string& id) { return id.substr(0, id.find('/')) + "--" + id.substr(id.find('/') + 1); }
 
 std::string first_word(const Host& host, const fs::path& path) {
   std::string word;
@@ -29,37 +24,95 @@ std::string first_word(const Host& host, const fs::path& path) {
   return word;
 }
 
-std::string user_cache(const Host& host) {
-  return variable(host, "XDG_CACHE_HOME", variable(host, "HOME") + "/.cache");
-}
-std::string hugging_face_home(const Host& host) { return variable(host, "HF_HOME", user_cache(host) + "/huggingface"); }
-
-std::vector<fs::path> cache_folders(const Host& host, const HubModel& model) {
-  std::vector<fs::path> folders;
-  for (const fs::path cache :
-       {model.cache,
-        variable(host, "HF_HUB_CACHE", variable(host, "HUGGINGFACE_HUB_CACHE", hugging_face_home(host) + "/hub"))}) {
-    if (cache.empty()) continue;
-    const fs::path repository = cache / ("models--" + joined(model.id, "--"));
-    const std::string commit = first_word(host, repository / "refs" / model.revision);
-    folders.push_back(repository / "snapshots" / (commit.empty() ? model.revision : commit));
-  }
-  std::string masked;  // ModelScope writes a dot as three underscores
-  for (const char letter : model.id) masked += letter == '.' ? "___" : std::string(1, letter);
-  for (const fs::path cache :
-       {model.cache, variable(host, "MODELSCOPE_CACHE", variable(host, "HOME") + "/.cache/modelscope")}) {
-    for (const char* layout : {"", "models", "hub", "hub/models"}) {
-      if (!cache.empty()) folders.insert(folders.end(), {cache / layout / model.id, cache / layout / masked});
-    }
-  }
-  return folders;
-}
-
 bool is_name_letter(unsigned char letter) {
   return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.';
 }
 
+std::string escaped(const std::string& text) {
+  std::string safe;
+  for (const unsigned char letter : text) {
+    safe += is_name_letter(letter) ? std::string(1, static_cast<char>(letter)) : fmt::format("%{:02X}", letter);
+  }
+  return safe;
+}
+
+std::string without_slashes(const std::string& url) { return url.substr(0, url.find_last_not_of('/') + 1); }
+
+std::string modelscope_revision(const HubModel& model) { return model.revision == "main" ? "master" : model.revision; }
+
+// huggingface_hub's constants.py. transformers 4 has a variable of its own.
+std::vector<fs::path> hugging_face_folders(const HubVariables& variables, const HubModel& model) {
+  std::vector<fs::path> folders;
+  for (const fs::path cache : {model.cache, variables.path("TRANSFORMERS_CACHE", ""),
+                               variables.path("HF_HUB_CACHE", variables.text("HUGGINGFACE_HUB_CACHE",
+                                                                             hugging_face_home(variables) + "/hub"))}) {
+    if (cache.empty()) continue;
+    const fs::path repository = cache / ("models--" + joined(model.id));
+    const std::string commit = first_word(variables.host, repository / "refs" / model.revision);
+    folders.push_back(repository / "snapshots" / (commit.empty() ? model.revision : commit));
+  }
+  return folders;
+}
+
+// modelscope_hub's _download.py. The layouts from before ModelScope 1.38 come first, and write a dot as three
+// underscores.
+std::vector<fs::path> modelscope_folders(const HubVariables& variables, const HubModel& model) {
+  std::string masked;
+  for (const char letter : model.id) masked += letter == '.' ? "___" : std::string(1, letter);
+  std::vector<fs::path> folders;
+  for (const fs::path cache : {model.cache, variables.path("MODELSCOPE_CACHE", "~/.cache/modelscope")}) {
+    if (cache.empty()) continue;
+    for (const char* layout : {"", "models", "hub", "hub/models"}) {
+      folders.insert(folders.end(), {cache / layout / model.id, cache / layout / masked});
+    }
+    folders.push_back(cache / "models" / joined(model.id) / "snapshots" / modelscope_revision(model));
+  }
+  return folders;
+}
+
+// huggingface_hub's utils/_auth.py, get_token, and utils/_headers.py, get_token_to_send.
+Download from_hugging_face(const HubVariables& variables, const HubModel& model) {
+  std::string token = model.token;
+  if (token.empty() && !variables.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+    const std::string saved =
+        first_word(variables.host, variables.path("HF_TOKEN_PATH", hugging_face_home(variables) + "/token"));
+    token = variables.text("HF_TOKEN", variables.text("HUGGING_FACE_HUB_TOKEN", saved));
+  }
+  return {fmt::format("{}/{}/resolve/{}/config.json",
+                      without_slashes(variables.text("HF_ENDPOINT", "https://huggingface.co")), model.id,
+                      escaped(model.revision)),
+          token};
+}
+
+// modelscope_hub's _legacy_api.py. It sends no token, so it finds only public models.
+Download from_modelscope(const HubVariables& variables, const HubModel& model) {
+  std::string endpoint = variables.text("MODELSCOPE_ENDPOINT", variables.text("MODELSCOPE_DOMAIN", "modelscope.cn"));
+  if (endpoint.find("://") == std::string::npos) endpoint.insert(0, "https://");
+  return {fmt::format("{}/api/v1/models/{}/repo?Revision={}&FilePath=config.json", without_slashes(endpoint), model.id,
+                      escaped(modelscope_revision(model)))};
+}
+
 }  // namespace
+
+std::string HubVariables::text(const std::string& name, const std::string& fallback) const {
+  const std::string value(trimmed(environment.contains(name) ? environment.at(name) : host.variable(name)));
+  return value.empty() ? fallback : value;
+}
+
+std::string HubVariables::path(const std::string& name, const std::string& fallback) const {
+  fs::path filled;
+  for (const fs::path& part : fs::path(text(name, fallback))) {
+    std::string word = part == "~" && filled.empty() ? "$HOME" : part.string();
+    if (word.starts_with("${") && word.ends_with('}')) word = '$' + word.substr(2, word.size() - 3);
+    filled /= word.starts_with('$') ? text(word.substr(1), part) : word;
+  }
+  return filled;
+}
+
+bool HubVariables::is_on(const std::string& name) const {
+  const std::string word = lowercase(text(name));
+  return word == "1" || word == "true" || word == "yes" || word == "y" || word == "on";
+}
 
 bool is_hub_id(const std::string& name) {
   const auto is_name = [](const std::string& part) {
@@ -69,35 +122,36 @@ bool is_hub_id(const std::string& name) {
   return parts.size() == 2 && name.find(' ') == std::string::npos && std::ranges::all_of(parts, is_name);
 }
 
-std::optional<Document> cached_config(const Host& host, const HubModel& model) {
-  for (const fs::path& folder : cache_folders(host, model)) {
-    if (host.exists(folder / "config.json")) return Document::read(host, folder / "config.json");
+std::string hugging_face_home(const HubVariables& variables) {
+  return variables.path("HF_HOME", variables.text("XDG_CACHE_HOME", "~/.cache") + "/huggingface");
+}
+
+std::optional<Document> cached_config(const HubVariables& variables, const HubModel& model) {
+  std::array caches = {hugging_face_folders(variables, model), modelscope_folders(variables, model)};
+  if (variables.is_on(kUsesModelScope)) std::swap(caches[0], caches[1]);
+  for (const fs::path& folder : caches | std::views::join) {
+    if (variables.host.exists(folder / "config.json")) return Document::read(variables.host, folder / "config.json");
   }
   return std::nullopt;
 }
 
-std::optional<Document> downloaded_config(const Host& host, const HubModel& model, std::string& failure) {
-  if (const std::string offline = lowercase(variable(host, "HF_HUB_OFFLINE"));
-      offline == "1" || offline == "true" || offline == "yes" || offline == "on") {
-    failure = "HF_HUB_OFFLINE is set";
+std::optional<Document> downloaded_config(const HubVariables& variables, const HubModel& model, std::string& failure) {
+  for (const std::string name : {"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}) {
+    if (!variables.is_on(name)) continue;
+    failure = name + " is set";
     return std::nullopt;
   }
-  std::string revision;
-  for (const unsigned char letter : model.revision) {
-    revision += is_name_letter(letter) ? std::string(1, static_cast<char>(letter)) : fmt::format("%{:02X}", letter);
-  }
-  std::string endpoint = variable(host, "HF_ENDPOINT", "https://huggingface.co");
-  endpoint.erase(endpoint.find_last_not_of('/') + 1);
-  const std::string url = fmt::format("{}/{}/resolve/{}/config.json", endpoint, model.id, revision);
-  const double seconds = parse_number(variable(host, "HF_HUB_DOWNLOAD_TIMEOUT")).value_or(10);
-  const Response response =
-      host.download({url, variable(host, "HF_TOKEN", first_word(host, hugging_face_home(host) + "/token")), seconds,
-                     Document::kLargestFile});
+  const bool uses_modelscope = variables.is_on(kUsesModelScope);
+  Download request = uses_modelscope ? from_modelscope(variables, model) : from_hugging_face(variables, model);
+  request.seconds = parse_number(variables.text("HF_HUB_DOWNLOAD_TIMEOUT")).value_or(10);
+  request.most_bytes = Document::kLargestFile;
+  const Response response = variables.host.download(request);
   if (response.status == 200) return Document::parse_json(response.body, model.id + " on the Hub");
-  const bool is_denied = response.status == 401 || response.status == 403;
-  failure = response.status == 0 ? response.failure + "; HF_ENDPOINT may name a mirror"
-                                 : fmt::format("the Hub answers {}{}", response.status,
-                                               is_denied ? "; a gated model needs HF_TOKEN" : "");
+  const bool is_denied = !uses_modelscope && (response.status == 401 || response.status == 403);
+  failure =
+      response.status == 0
+          ? fmt::format("{}; {}_ENDPOINT may name a mirror", response.failure, uses_modelscope ? "MODELSCOPE" : "HF")
+          : fmt::format("the Hub answers {}{}", response.status, is_denied ? "; a gated model needs HF_TOKEN" : "");
   return std::nullopt;
 }
 

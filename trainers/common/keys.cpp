@@ -17,6 +17,19 @@ bool is_switched_on(const Fields& fields, const std::string& key) {
   return fields.section(key).is_active("enabled") && !fields.section(key).is_auto("enabled");
 }
 
+// A slip of a letter or two, or a last word that is cut short or written out, as in `cutoff_length`.
+bool is_near_miss(const std::string& key, const std::string& known) {
+  constexpr std::size_t kLettersPerSlip = 5;
+  constexpr std::size_t kLongestEnding = 4;
+  const std::string given = squeezed(key);
+  const std::string meant = squeezed(known);
+  const auto& [shorter, longer] =
+      std::minmax(given, meant, [](const auto& a, const auto& b) { return a.size() < b.size(); });
+  if (longer.size() > shorter.size() + kLongestEnding) return false;
+  return (longer.starts_with(shorter) && shorter.size() > kLettersPerSlip) ||
+         edit_distance(given, meant) <= std::min<std::size_t>(2, meant.size() / kLettersPerSlip);
+}
+
 bool is_refused(const Fields& fields, const std::string& key, const std::string& treatment) {
   if (treatment == "refused") return is_switched_on(fields, key);
   if (treatment == "refused_off") return !fields.flag(key, true);
@@ -26,7 +39,7 @@ bool is_refused(const Fields& fields, const std::string& key, const std::string&
 
 }  // namespace
 
-KeyTable::KeyTable(const std::vector<std::string>& sections, const std::string& own_file) {
+KeyTable::KeyTable(const std::vector<std::string>& sections, const std::string& own_folder) {
   static const Table kCommon = trainers_table("common/keys.tsv");
   const auto add = [&](const Table& table) {
     for (std::size_t row = 0; row < table.size(); ++row) {
@@ -37,7 +50,29 @@ KeyTable::KeyTable(const std::vector<std::string>& sections, const std::string& 
     }
   };
   add(kCommon);
-  if (!own_file.empty()) add(trainers_table(own_file));
+  if (own_folder.empty()) return;
+  add(trainers_table(own_folder + "/keys.tsv"));
+  if (std::ranges::count(sections, "train") == 0) return;
+  add_arguments("common/arguments.tsv");
+  add_arguments(own_folder + "/arguments.tsv");
+}
+
+void KeyTable::add_arguments(const std::string& file) {
+  const std::vector<std::string> types = {"flag", "whole", "number", "text", "list", "any"};
+  const Table table = trainers_table(file);
+  for (std::size_t row = 0; row < table.size(); ++row) {
+    const std::string& type = table.cell(row, "type");
+    const Argument argument{
+        table.cell(row, "library"),
+        static_cast<Argument::Type>(std::ranges::find(types, split(type, '?').front()) - types.begin()),
+        type.ends_with('?'), table.cell(row, "since"), table.cell(row, "until")};
+    for (const std::string& key : split(table.cell(row, "keys"), ' ')) arguments_[key].push_back(argument);
+  }
+}
+
+std::span<const Argument> KeyTable::arguments(const std::string& key) const {
+  const auto found = arguments_.find(key);
+  return found == arguments_.end() ? std::span<const Argument>() : found->second;
 }
 
 void KeyTable::check(const Fields& fields, Warnings& warnings) const {
@@ -45,12 +80,20 @@ void KeyTable::check(const Fields& fields, Warnings& warnings) const {
     if (const auto found = rules_.find(key); found != rules_.end()) {
       const Rule& rule = found->second;
       if (is_refused(fields, key, rule.treatment)) {
-        fields.fail(key, rule.detail + " is not modelled; leave the key out");
+        fields.fail(key, rule.detail + " is not modelled");
       }
       continue;
     }
+    const std::vector<std::string> known = keys();
+    const std::string near = nearest(key, known);
+    const auto missed = std::ranges::find_if(known, [&](const std::string& other) {
+      return moves_memory(other) && is_near_miss(key, other) && (other == near || !is_near_miss(key, near));
+    });
+    if (missed != known.end()) {
+      fields.fail(key, fmt::format("no such key; did you mean {}, which changes the memory?", *missed));
+    }
     warnings.push_back({"unknown_key", fmt::format("{}: unknown key, left out of the simulation; the nearest is {}",
-                                                   fields.describe(key), nearest(key, keys()))});
+                                                   fields.describe(key), near)});
   }
 }
 

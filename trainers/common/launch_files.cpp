@@ -1,72 +1,89 @@
 #include "trainers/common/launch_files.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "model_specs/job/scenario.hpp"
 #include "model_specs/job/trainer.hpp"
+#include "support/fields.hpp"
+#include "support/secrets.hpp"
 #include "support/yaml_editor.hpp"
+#include "trainers/common/earlier_plan.hpp"
+#include "trainers/common/start_hazards.hpp"
 
 namespace memplan {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::string shell_quoted(const std::string& text) {
-  std::string quoted = "'";
-  for (const char letter : text) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
-  return quoted + '\'';
+// A local part such as `+cu128` is on no public index.
+std::string pin(const std::string& library, const Stack& stack) {
+  const auto found = stack.versions.find(library);
+  if (found == stack.versions.end()) return library + '\n';
+  const std::string version = found->second.substr(0, found->second.find('+'));
+  return fmt::format("{}=={}{}\n", library, version, std::ranges::count(version, '.') < 2 ? ".*" : "");
+}
+
+std::string requirements(const Sources& sources, const Scenario& scenario) {
+  std::vector<std::string> libraries = {sources.trainer->id(), "transformers", "torch", "accelerate", "peft"};
+  if (scenario.cluster.device.platform == Platform::ascend) libraries.emplace_back("torch_npu");
+  for (const std::string& package : sources.trainer->packages(sources)) {
+    if (std::ranges::count(libraries, package) == 0) libraries.push_back(package);
+  }
+  std::string text = "# The versions that this plan holds for. Others can need more memory.\n";
+  for (const std::string& library : libraries) {
+    if (library == "flash-attn") text += "# Install this one after torch, with --no-build-isolation.\n";
+    text += pin(library, sources.stack);
+  }
+  return text;
 }
 
 }  // namespace
 
-std::string script_opening(const Cluster& cluster, const std::vector<std::string>& packages) {
-  std::string text = "#!/bin/sh\n# Run this from the folder that the config's relative paths start in.\n";
-  if (cluster.nodes > 1) text += "# Run it on each node, with NODE_RANK and MASTER_ADDR set.\n";
-  if (!packages.empty()) text += fmt::format("# It needs these packages: {}.\n", fmt::join(packages, ", "));
-  return text + "set -eu\nhere=$(cd \"$(dirname \"$0\")\" && pwd)\n";
-}
-
-std::string exports_of(const Environment& environment) {
-  std::string text;
-  for (const auto& [name, value] : environment) text += fmt::format("export {}={}\n", name, shell_quoted(value));
-  return text;
-}
-
-std::string export_of_one_device(Platform platform) {
-  return fmt::format("export {0}=\"${{{0}:-0}}\"\n",
-                     platform == Platform::cuda ? "CUDA_VISIBLE_DEVICES" : "ASCEND_RT_VISIBLE_DEVICES");
-}
-
-std::string accelerate_node_flags(const Cluster& cluster) {
-  if (cluster.nodes == 1) return "";
-  return R"( --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR" --main_process_port "${MASTER_PORT:-29500}")";
-}
-
 std::vector<OutputFile> plan_folder(const Sources& sources, const KeyTable& keys, const std::string& script,
                                     const std::string& folder, const Host& host) {
-  const auto file = [&](const char* name, const std::string& content) {
-    return OutputFile{"--out", fs::path(folder) / name, content};
+  std::vector<OutputFile> files;
+  const auto add = [&](const char* name, const std::string& content, const std::string& copied_from) {
+    files.push_back({"--out", fs::path(folder) / name, content, holds_secret(content), copied_from});
   };
   Document train = sources.train;
   if (sources.deepspeed) {
     train.set("deepspeed", (fs::path(host.absolute(folder)) / "ds_config.json").lexically_normal().string());
   }
-  std::vector<OutputFile> files = {file("train.yaml", as_yaml(train, keys.renamed()))};
-  if (sources.deepspeed) files.push_back(file("ds_config.json", sources.deepspeed->as_json()));
+  std::map<std::string, std::string> renamed = keys.renamed();
+  for (const auto& [old_name, name] : keys.renamed()) {
+    if (stack_takes(sources.stack, keys, name)) continue;
+    train.rename(name, old_name);
+    renamed.erase(old_name);
+  }
+  add("train.yaml", as_yaml(train, renamed), train.source());
+  if (sources.deepspeed) add("ds_config.json", sources.deepspeed->as_json(), sources.deepspeed->source());
+  const Scenario scenario = resolve(sources);
   if (std::optional<Document> config = sources.accelerate) {
-    const Scenario scenario = resolve(sources);
     const std::optional<DType>& precision = scenario.job.half_precision;
     config->set("mixed_precision", !precision ? "no" : precision == DType::bf16 ? "bf16" : "fp16");
     config->set("num_processes", scenario.cluster.ranks);
     config->set("num_machines", scenario.cluster.nodes);
-    files.push_back(file("accelerate.yaml", as_yaml(*config)));
+    if (Fields(*config).text("gpu_ids", "all") != "all" &&
+        std::ssize(Fields(*config).list("gpu_ids")) < scenario.cluster.ranks_per_node()) {
+      config->erase("gpu_ids");
+    }
+    add("accelerate.yaml", as_yaml(*config), config->source());
   }
-  files.push_back(file("launch.sh", script));
-  return files;
+  add("requirements.txt", requirements(sources, scenario), "");
+  add("launch.sh", script, "");
+  return replacing_earlier_plan(files, folder, host);
+}
+
+std::vector<std::string> unexpanded_keys(const Document& train) {
+  std::vector<std::string> keys = Fields(train).keys();
+  std::erase_if(keys, [&](const std::string& key) {
+    const std::string value = Fields(train).text(key);
+    return !train.original_yaml().empty() ? !value.starts_with('$') : value.find('$') == std::string::npos;
+  });
+  return keys;
 }
 
 }  // namespace memplan

@@ -4,13 +4,16 @@
 
 namespace memplan {
 
-std::shared_ptr<const Dataset> read_lengths(const Request& request, const PictureSizer& pictures, const Host& host) {
+std::shared_ptr<const Dataset> read_lengths(const Request& request, const PictureSizer& pictures, UnseenData unseen,
+                                            const Host& host) {
   if (request.lengths.empty()) return nullptr;
-  if (request.tokens || request.media.describes_pictures()) {
+  if (request.tokens || request.media.asks_for_pictures()) {
     throw InputError("--lengths: it gives each sample's size, so leave out --tokens and the options for pictures");
   }
 
-  return std::make_shared<const Dataset>(read_dataset(*open_file(host, request.lengths), request.lengths, pictures));
+  unseen.has_pictures &= !request.media.images;
+  return std::make_shared<const Dataset>(
+      read_dataset(*open_file(host, request.lengths), request.lengths, pictures, unseen));
 }
 
 void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario& scenario) {
@@ -19,7 +22,7 @@ void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario
   const Dataset& data = *scenario.data;
   const Job& job = scenario.job;
   if (job.is<Chat>()) throw InputError("--lengths: a chat has no dataset; use --tokens");
-  scenario.schedule = read_schedule(Fields(sources.train), scenario.stack.behaviour, sampling);
+  scenario.schedule = read_schedule(sources, sampling);
   if (job.megatron() || job.ranks_per_model() > 1) scenario.schedule.hides_order = "model parallelism";
   Patches images = data.train.most_images;
   Patches frames = data.train.most_frames;
@@ -38,7 +41,16 @@ void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario
                      data.train.shortest_cut, scenario.key_of(Setting::cutoff)));
   }
   if (job.eval_batch && data.eval.rows.empty() && scenario.longest_sample() < job.cutoff) {
-    warn("eval_lengths_assumed", " has no evaluation samples, so they are taken to be no longer than its longest");
+    warn("eval_lengths_assumed",
+         " has no evaluation samples, so they are taken to fill " + scenario.key_of(Setting::cutoff));
+  }
+  if (data.assumed.is_streamed) {
+    warn("streamed_lengths_assumed", " may have only the start of the stream, so a later sample is taken to fill " +
+                                         scenario.key_of(Setting::cutoff));
+  }
+  if (data.assumed.has_pictures) {
+    warn("pictures_assumed",
+         " lists no pictures, so each sample is taken to be full of them; --images 0 says that there are none");
   }
 }
 

@@ -12,7 +12,8 @@
 namespace memplan {
 
 // Null unless the request names a lengths file.
-std::shared_ptr<const Dataset> read_lengths(const Request& request, const PictureSizer& pictures, const Host& host);
+std::shared_ptr<const Dataset> read_lengths(const Request& request, const PictureSizer& pictures, UnseenData unseen,
+                                            const Host& host);
 
 // Gives the scenario its dataset and the order of the samples, and warns where the file does not match the job.
 void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario& scenario);

@@ -1,14 +1,19 @@
 #include "trainers/common/pasted_command.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
+#include <filesystem>
 #include <nlohmann/json.hpp>
+#include <span>
 
+#include "support/secrets.hpp"
 #include "support/text.hpp"
-#include "trainers/common/keys.hpp"
+#include "trainers/common/argument_types.hpp"
+#include "trainers/common/environment.hpp"
+#include "trainers/common/launchers.hpp"
+#include "trainers/common/shell.hpp"
+#include "trainers/common/shell_words.hpp"
 #include "trainers/common/transformers_trainer.hpp"
 #include "trainers/registry.hpp"
 
@@ -22,161 +27,188 @@ struct Flag {
   Words values;
 };
 
-bool is_variable(const std::string& word) {
-  const std::size_t sign = word.find('=');
-  return sign > 0 && sign != std::string::npos &&
-         word.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_") == sign;
+[[noreturn]] void refuse_stray(const std::string& word, const std::string& after) {
+  const bool is_unexpanded = word.find_first_of("$`") != std::string::npos;
+  throw InputError(fmt::format(
+      "the command after --: {:.60}{}: {}", shown_value(after, word), after.empty() ? "" : ", after --" + after,
+      is_unexpanded ? "only your shell knows what this holds; write it out" : "no option takes this word"));
 }
 
 // The words before the first flag go to one without a name.
-std::vector<Flag> as_flags(Words::const_iterator first, Words::const_iterator last) {
+std::vector<Flag> as_flags(std::span<const std::string> words) {
   std::vector<Flag> flags(1);
-  for (; first != last; ++first) {
-    const std::string word(trimmed(*first));
+  bool is_closed = false;
+  for (const std::string& word : words) {
+    // argparse takes a word with a dash for a flag, unless it is a number or has a space.
+    if (word.starts_with('-') && (word.size() < 3 || word[1] != '-') && !parse_number(word) &&
+        word.find(' ') == std::string::npos) {
+      refuse_stray(word, flags.back().name);
+    }
     if (!word.starts_with("--")) {
+      if (is_closed) refuse_stray(word, flags.back().name);
       flags.back().values.push_back(word);
       continue;
     }
     const std::size_t sign = word.find('=');
     Flag& flag = flags.emplace_back(Flag{word.substr(0, sign).substr(2)});
     std::ranges::replace(flag.name, '-', '_');
-    if (sign != std::string::npos) flag.values.push_back(word.substr(sign + 1));
+    if (!is_variable_name(flag.name)) refuse_stray(word, "");
+    is_closed = sign != std::string::npos;
+    if (is_closed) flag.values.push_back(word.substr(sign + 1));
   }
   return flags;
 }
 
-Count count_in(const std::string& name, const std::string& text) {
-  const std::optional<double> number = parse_number(text);
-  if (!number || *number < 1 || *number > kMostRanks || *number != std::floor(*number)) {
-    throw InputError(fmt::format("{} {}: write a whole number from 1 to {}, or leave it out and use --devices", name,
-                                 text, kMostRanks));
-  }
-  return static_cast<Count>(*number);
-}
-
-Count listed_in(const std::string& text) {
-  Words devices = split(text, ',');
-  std::erase(devices, "");
-  return std::max<Count>(std::ssize(devices), 1);
-}
-
-void read_variable(const std::string& word, PastedCommand& command) {
-  const std::string name = word.substr(0, word.find('='));
-  const std::string value = word.substr(name.size() + 1);
-  if (name.ends_with("_VISIBLE_DEVICES")) {
-    command.devices_per_node = command.devices_per_node.value_or(listed_in(value));
-  } else if (name == "NPROC_PER_NODE") {
-    command.devices_per_node = count_in(name, value);
-  } else if (name == "NNODES") {
-    command.nodes = count_in(name, value);
-  } else if (name != "NODE_RANK" && !name.starts_with("MASTER_")) {
-    command.environment.push_back(word);
-  }
-}
-
-void read_launcher(const std::vector<Flag>& flags, PastedCommand& command) {
-  std::optional<Count> ranks;
-  for (const auto& [name, values] : flags) {
-    const std::string value = values.empty() ? "" : values.front();
-    if (name == "nproc_per_node" || name == "num_gpus") command.devices_per_node = count_in("--" + name, value);
-    if (name == "nnodes" || name == "num_nodes" || name == "num_machines") command.nodes = count_in("--" + name, value);
-    if (name == "num_processes") ranks = count_in("--" + name, value);
-    if (name == "include" && value.find(':') != std::string::npos) {
-      const Words hosts = split(value, '@');
-      command.nodes = std::ssize(hosts);
-      command.devices_per_node = listed_in(hosts.front());
-    }
-    if (name == "config_file") command.accelerate = value;
-    if (name.starts_with("fsdp_") || name == "use_fsdp" || name == "use_deepspeed" || name == "mixed_precision") {
-      throw InputError(fmt::format("--{}: accelerate's flags are not read; put the same in its config file", name));
-    }
-  }
-  if (ranks) command.devices_per_node = ceil_div(*ranks, command.nodes);
-}
-
 // argparse takes any start of a name that only one has.
 std::string whole_key(const std::string& name, const KeyTable& keys) {
+  if (keys.knows(name)) return name;
   Words longer = keys.keys();
-  if (std::ranges::count(longer, name) > 0) return name;
-  std::erase_if(longer, [&](const std::string& key) { return !key.starts_with(name); });
+  std::erase_if(longer, [&](const std::string& key) { return !key.starts_with(name) || keys.arguments(key).empty(); });
   if (longer.size() > 1) {
     throw InputError(fmt::format("--{}: could be {} or {}; write it out", name, longer[0], longer[1]));
   }
   return longer.empty() ? name : longer.front();
 }
 
-// A flag's value is text, and not YAML.
-std::string as_yaml_value(const std::string& word) {
-  const std::string lower = lowercase(word);
-  if (parse_number(word) || lower == "true" || lower == "false") return word;
-  return word == "None" ? "null" : Json(word).dump(-1, ' ', false, Json::error_handler_t::replace);
+Json value_of(const Flag& flag, const std::string& key, const KeyTable& keys) {
+  using Type = Argument::Type;
+  const std::span<const Argument> arguments = keys.arguments(key);
+  const Type type = arguments.empty() ? Type::any : arguments.back().type;
+  if (flag.values.empty()) {
+    if (type == Type::flag || type == Type::any) return true;
+    if (key == "flash_attn") return "fa2";  // It was a switch before LLaMA-Factory 0.7.
+    throw InputError(fmt::format("--{}: needs a value", flag.name));
+  }
+  const bool takes_several =
+      type == Type::list || (type == Type::any && !keys.treats_as(key, "read") && !keys.treats_as(key, "megatron"));
+  for (const std::string& more : std::span(flag.values).subspan(1)) {
+    if (!takes_several || more.find_first_of("$`") != std::string::npos) refuse_stray(more, flag.name);
+  }
+  const std::string& first = flag.values.front();
+  if (type == Type::list || flag.values.size() > 1) return flag.values;
+  // transformers' training_args.py, TrainingArguments.__post_init__, reads a section from JSON text.
+  if (type == Type::any && first.starts_with('{')) return Document::parse_json(first, "--" + flag.name).root();
+  return parse_argument(key, first, keys, "--" + flag.name);
 }
 
 std::string as_override(const Flag& flag, const KeyTable& keys) {
-  if (flag.values.empty()) {
-    const bool is_denial = flag.name.starts_with("no_") && keys.knows(flag.name.substr(3));
-    return is_denial ? flag.name.substr(3) + "=false" : whole_key(flag.name, keys) + "=true";
-  }
-  Words values(flag.values.size());
-  std::ranges::transform(flag.values, values.begin(), as_yaml_value);
-  return whole_key(flag.name, keys) + '=' +
-         (values.size() == 1 ? values.front() : fmt::format("[{}]", fmt::join(values, ", ")));
+  if (flag.values.empty() && flag.name.starts_with("no_") && keys.knows(flag.name.substr(3)))
+    return flag.name.substr(3) + "=false";
+  const std::string key = whole_key(flag.name, keys);
+  return key + '=' + value_of(flag, key, keys).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-// A script that is no trainer's own takes the flags after it.
-Program find_program(std::span<const std::string> words, PastedCommand& command) {
-  if (words.empty() || words.front().starts_with("--")) return {};
+bool is_config(const std::string& word) {
+  return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
+}
+
+Program find_program(const LauncherCall& call, Request& request) {
+  Launch& launch = request.launch;
+  const Words& words = call.program;
+  if (words.empty() ||
+      (launch.launcher == Launcher::trainers &&
+       (words.front().starts_with("--") || words.front().find('=') != std::string::npos || is_config(words.front())))) {
+    return {.reads_node_variables = true};
+  }
+  launch.is_pasted = true;
   for (const TransformersTrainer* trainer : trainers()) {
-    if (std::optional<Program> program = trainer->find_program(words)) {
-      command.trainer = trainer->id();
-      return *program;
+    const std::optional<Program> program = trainer->find_program(words);
+    if (!program) continue;
+    if (!request.trainer.empty() && request.trainer != trainer->id()) {
+      throw InputError(
+          fmt::format("--trainer {}: the command after -- starts {}; keep one", request.trainer, trainer->id()));
     }
+    request.trainer = trainer->id();
+    if (program->is_launcher && launch.launcher > Launcher::python) {
+      throw InputError(words.front() +
+                       ": it starts the ranks itself, so each of the launcher's would start them again");
+    }
+    if (program->is_launcher) launch.launcher = Launcher::trainers;
+    if (!program->is_launcher && launch.launcher == Launcher::trainers) launch.launcher = Launcher::python;
+    return *program;
   }
-  const auto script = std::ranges::find_if(words, [](const std::string& word) { return word.ends_with(".py"); });
-  return {script == words.end() ? 0 : static_cast<std::size_t>(script - words.begin() + 1)};
+  if (!words.front().ends_with(".py")) {
+    throw InputError(
+        fmt::format("the command after --: `{:.60}` is not a trainer or a launcher that memplan reads; those are "
+                    "llamafactory-cli, trl, python, torchrun, deepspeed and accelerate launch",
+                    words.front()));
+  }
+  if (launch.launcher == Launcher::trainers) launch.launcher = Launcher::python;
+  // These are the default trainer's scripts, and common names, so the settings still have to be that trainer's.
+  if (words.front().ends_with("src/train.py") || words.front().ends_with("src/train_bash.py")) return {.arguments = 1};
+  launch.script = words.front();
+  return {.arguments = 1, .config_flag = "config"};
 }
 
-Document names_of(const std::vector<Flag>& flags) {
+void take_config(const std::string& path, Request& request) {
+  if (!request.config.empty()) throw InputError(path + ": a second config; keep one");
+  request.config = std::filesystem::path(request.launch.folder) / path;
+}
+
+// LLaMA-Factory's hparams/parser.py, read_args, takes a config and `key=value`, or else only flags. TRL's
+// scripts/utils.py, TrlParser.parse_args_and_config, takes flags, one of which names the config.
+void read_arguments(std::span<const std::string> words, const Program& program, Request& request) {
+  const std::vector<Flag> flags = as_flags(words);
+  Launch& launch = request.launch;
+  Words& overrides = request.pasted_overrides = flags.front().values;
+  const bool has_config =
+      !overrides.empty() && is_config(overrides.front()) && overrides.front().find('=') == std::string::npos;
+  if (has_config) {
+    take_config(overrides.front(), request);
+    overrides.erase(overrides.begin());
+  }
+  const bool takes_overrides =
+      !launch.is_pasted || (!request.config.empty() && (program.config_flag.empty() || has_config));
+  for (const std::string& word : overrides) {
+    if (word.find('=') == std::string::npos || !takes_overrides) refuse_stray(word, "");
+  }
+  if (has_config && launch.is_pasted && !program.config_flag.empty() && launch.script.empty())
+    refuse_stray(flags.front().values.front(), "");
+  if (has_config && launch.is_pasted && flags.size() > 1) {
+    throw InputError(
+        fmt::format("--{0}: after a config file the trainer takes no flags; write {0}=VALUE", flags[1].name));
+  }
+  launch.has_config = has_config;
+  launch.has_overrides = !overrides.empty();
+
   Document names;
-  for (const Flag& flag : flags) names.set_from_yaml(flag.name, "true");
-  return names;
-}
-
-}  // namespace
-
-PastedCommand read_pasted_command(std::vector<std::string> words, const std::string& trainer) {
-  std::erase_if(words, [](const std::string& word) { return trimmed(word) == "\\" || trimmed(word).empty(); });
-  PastedCommand command{.trainer = trainer};
-  auto word = words.cbegin();
-  for (; word != words.end() && is_variable(*word); ++word) read_variable(*word, command);
-  const Program program = find_program({word, words.cend()}, command);
-  if (!trainer.empty() && trainer != command.trainer) {
-    throw InputError(fmt::format("--trainer {}: the command after -- starts {}; keep one", trainer, command.trainer));
-  }
-  command.command = program.command;
-  const auto arguments = word + static_cast<std::ptrdiff_t>(program.arguments);
-  read_launcher(as_flags(word, arguments), command);
-
-  const std::vector<Flag> flags = as_flags(arguments, words.end());
-  command.overrides = flags.front().values;
-  if (!command.overrides.empty() && command.overrides.front().find('=') == std::string::npos) {
-    command.config = command.overrides.front();
-    command.overrides.erase(command.overrides.begin());
-  }
-  if (command.config.empty()) {
-    command.overrides.insert(command.overrides.begin(), program.overrides.begin(), program.overrides.end());
-  }
-  const KeyTable& keys = choose_trainer(command.trainer, names_of(flags)).keys();
   for (const Flag& flag : std::span(flags).subspan(1)) {
-    if (flag.name != program.config_flag || flag.name.empty()) {
-      command.overrides.push_back(as_override(flag, keys));
-    } else if (flag.values.size() == 1 && command.config.empty()) {
-      command.config = flag.values.front();
+    if (flag.name != program.config_flag) names.set(flag.name, true);
+  }
+  const KeyTable& keys = likeliest_trainer(request.trainer, names).keys();
+  for (const Flag& flag : std::span(flags).subspan(1)) {
+    if (flag.name != program.config_flag) {
+      overrides.push_back(as_override(flag, keys));
+    } else if (flag.values.size() == 1) {
+      take_config(flag.values.front(), request);
     } else {
       throw InputError(fmt::format("--{}: name one config file", flag.name));
     }
   }
-  return command;
+}
+
+}  // namespace
+
+void add_pasted_command(const std::vector<std::string>& words, const Host& host, Request& request) {
+  const ShellCommand shell = read_shell_line(words, host.variable("HOME"));
+  const LauncherCall call = read_launcher(shell.words);
+  Launch& launch = request.launch;
+  launch = {.launcher = call.launcher,
+            .passes_local_rank = call.passes_local_rank,
+            .folder = shell.folder,
+            .unknown_variables = shell.unknown_variables};
+  const Program program = find_program(call, request);
+  request.command = program.command;
+  read_arguments(std::span(call.program).subspan(program.arguments), program, request);
+
+  Environment environment = read_environment(request.environment);
+  for (const auto& [name, value] : environment) std::erase(launch.unknown_variables, name);
+  environment.insert(shell.environment.begin(), shell.environment.end());
+  LauncherCall launcher = call;
+  launcher.launcher = launch.launcher;
+  count_ranks(launcher, program.reads_node_variables, environment, request);
+  request.environment.clear();
+  for (const auto& [name, value] : environment) request.environment.push_back(fmt::format("{}={}", name, value));
 }
 
 }  // namespace memplan

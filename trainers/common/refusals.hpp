@@ -18,7 +18,4 @@ void refuse_flash_attention(const Fields& train, const char* key, const Device& 
 // Refuses what the back end, the device or memplan does not take together, whichever trainer asks for it.
 void refuse_for_back_end(const Fields& train, const Scenario& scenario);
 
-// Non-reentrant checkpointing then raises CheckpointError.
-bool zero3_releases_frozen_weights_early(const Scenario& scenario, bool layers_have_frozen_weights);
-
 }  // namespace memplan

@@ -30,11 +30,15 @@ void read_deepspeed_or_fsdp(const Sources& sources, Scenario& scenario) {
   }
 }
 
-void warn_of_remote_code(const Fields& train, Scenario& scenario) {
-  if (!scenario.model.has_latent_attention() || !train.flag("trust_remote_code")) return;
-  scenario.warnings.push_back({"remote_code_not_modelled",
-                               "this is transformers' DeepSeek; with trust_remote_code, a checkpoint's own code may "
-                               "run instead and need more"});
+std::vector<std::string> defaulted_keys(const Fields& train, const Job& job, std::vector<std::string> own) {
+  if (!job.is<Chat>()) {
+    own.insert(own.end(), {"per_device_train_batch_size", "gradient_accumulation_steps"});
+    if (job.eval_batch) own.emplace_back("per_device_eval_batch_size");
+    if (!train.has("fp16") && !train.has("pure_bf16")) own.emplace_back("bf16");
+    if (!job.megatron()) own.emplace_back("optim");
+  }
+  std::erase_if(own, [&](const std::string& key) { return train.has(key); });
+  return own;
 }
 
 }  // namespace memplan

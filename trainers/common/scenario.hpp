@@ -14,6 +14,7 @@ Scenario scenario_of(const Sources& sources);
 // Puts the job on whichever of the two the documents ask for. Refuses a job that asks for two back ends.
 void read_deepspeed_or_fsdp(const Sources& sources, Scenario& scenario);
 
-void warn_of_remote_code(const Fields& train, Scenario& scenario);
+// Of the trainer's `own` keys that matter to this job, and those of TrainingArguments, the ones that are not set.
+std::vector<std::string> defaulted_keys(const Fields& train, const Job& job, std::vector<std::string> own);
 
 }  // namespace memplan

@@ -1,5 +1,7 @@
 #include "trainers/common/schedule.hpp"
 
+#include <algorithm>
+
 #include "support/text.hpp"
 
 namespace memplan {
@@ -42,7 +44,17 @@ Count steps_of_checkpoint(const std::string& path) {
 
 }  // namespace
 
-Schedule read_schedule(const Fields& train, const Behaviour& behaviour, const OwnSampling& own) {
+std::string last_checkpoint(const std::string& folder, const Host& host) {
+  std::vector<std::string> names = host.list(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return !name.starts_with("checkpoint-") || steps_of_checkpoint(name) == 0;
+  });
+  return names.empty() ? "" : folder + '/' + std::ranges::max(names, {}, steps_of_checkpoint);
+}
+
+Schedule read_schedule(const Sources& sources, const OwnSampling& own) {
+  const Fields train(sources.train);
+  const Behaviour& behaviour = sources.stack.behaviour;
   constexpr double kUsualInterval = 500;
   const Count seed = train.count("seed", 42, kSeed);
   const std::string sampling = train.choice("train_sampling_strategy", {"random", "sequential", "group_by_length"});
@@ -58,7 +70,13 @@ Schedule read_schedule(const Fields& train, const Behaviour& behaviour, const Ow
   if (!schedule.steps && own.streaming_key != nullptr) {
     train.fail("max_steps", std::string("missing; the Trainer needs it with ") + own.streaming_key);
   }
-  if (!train.flag("ignore_data_skip")) schedule.steps_done = steps_of_checkpoint(train.text("resume_from_checkpoint"));
+  if (!train.flag("ignore_data_skip")) {
+    schedule.steps_done =
+        steps_of_checkpoint(sources.checkpoint.empty() ? train.text("resume_from_checkpoint") : sources.checkpoint);
+  }
+  // Before transformers 5, Trainer._inner_training_loop sets the epoch and then calls skip_first_batches, whose new
+  // loader starts from epoch 0 again.
+  schedule.resumes_in_first_order = !sources.stack.is_at_least("transformers", {5});
   schedule.evaluations = read_interval(train, train.text("eval_strategy"), "eval_steps",
                                        train.number("logging_steps", kUsualInterval, 0, kMostSteps));
   schedule.saves = read_interval(train, train.text("save_strategy", "steps"), "save_steps", kUsualInterval);

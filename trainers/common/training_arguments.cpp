@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 namespace memplan {
 namespace {
 
@@ -50,17 +52,39 @@ void read_batches(const Fields& train, Job& job, Warnings& warnings) {
   }
 }
 
-void read_loop(const Fields& train, const Behaviour& behaviour, Job& job) {
+std::optional<bool> asks_for_reentry(const Fields& train) {
+  constexpr const char* kKey = "gradient_checkpointing_kwargs";
+  if (!train.has(kKey)) return std::nullopt;
+  const Document section = train.is_section(kKey) ? train.section_as_document(kKey)
+                                                  : Document::parse_json(train.text(kKey), train.describe(kKey));
+  const Fields arguments(section);
+  for (const auto& [key, value] : section.root().items()) {
+    if (key != "use_reentrant") arguments.fail(key, "of these arguments, only use_reentrant is modelled");
+    if (value.is_string()) arguments.fail(key, "write true or false, without quotes");
+  }
+  return arguments.flag("use_reentrant", true);
+}
+
+void read_loop(const Sources& sources, Job& job) {
+  const Fields train(sources.train);
+  if (train.flag("use_liger_kernel") && train.is_active("liger_kernel_config")) {
+    train.fail("liger_kernel_config", "choosing among Liger's kernels is not modelled");
+  }
   if (train.is_active("use_cache")) {
-    train.fail("use_cache", "a KV cache in training is not modelled; leave the key out");
+    train.fail("use_cache", "a KV cache in training is not modelled");
   }
   job.adds_embedding_noise = train.has("neftune_noise_alpha");
-  job.optimizer = read_optimizer(train, behaviour);
+  job.optimizer = read_optimizer(train, sources.stack.behaviour);
+  // trainer_optimizer.py, _get_sgd. No other optimizer that is modelled gets these arguments.
+  if (job.optimizer == OptimizerKind::sgd && train.is_active("optim_args") &&
+      sources.stack.is_at_least("transformers", {5, 3})) {
+    train.fail("optim_args", "SGD's arguments are not modelled; momentum keeps another copy of all that trains");
+  }
   job.decays_weights = job.optimizer == OptimizerKind::sgd && train.number("weight_decay", 0, 0, 1e9) > 0;
   job.empties_cache = train.count("torch_empty_cache_steps", 0, {.least = 0}) > 0;
   job.saves_optimizer =
       !train.flag("save_only_model") && train.choice("save_strategy", {"steps", "epoch", "best", "no"}) != "no";
-  job.resumes = train.is_active("resume_from_checkpoint");
+  job.resumes = train.is_active("resume_from_checkpoint") || !sources.checkpoint.empty();
   job.reloads_best = train.flag("load_best_model_at_end");
 }
 

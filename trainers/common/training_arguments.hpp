@@ -10,6 +10,7 @@
 #include "model_specs/hardware/device.hpp"
 #include "model_specs/job/job.hpp"
 #include "model_specs/job/parallelism.hpp"
+#include "model_specs/job/sources.hpp"
 #include "model_specs/versions/behaviour.hpp"
 #include "support/fields.hpp"
 
@@ -33,7 +34,10 @@ std::optional<DType> read_half_precision(const Fields& train, const Device& devi
 void read_batches(const Fields& train, Job& job, Warnings& warnings);
 
 // The optimizer, and what the loop does between steps: saving, resuming and emptying the cache.
-void read_loop(const Fields& train, const Behaviour& behaviour, Job& job);
+void read_loop(const Sources& sources, Job& job);
+
+// What `gradient_checkpointing_kwargs` says; empty if it is not set.
+std::optional<bool> asks_for_reentry(const Fields& train);
 
 DataParallel read_ddp(const Fields& train, bool finds_unused_by_default);
 

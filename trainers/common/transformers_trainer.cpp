@@ -7,13 +7,16 @@
 
 #include "support/text.hpp"
 #include "trainers/common/accelerate.hpp"
+#include "trainers/common/argument_types.hpp"
 #include "trainers/common/back_end_edits.hpp"
+#include "trainers/common/back_end_hazards.hpp"
 #include "trainers/common/deepspeed.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/common/find_model.hpp"
 #include "trainers/common/fsdp.hpp"
 #include "trainers/common/hardware.hpp"
 #include "trainers/common/lengths.hpp"
+#include "trainers/common/start_hazards.hpp"
 #include "trainers/registry.hpp"
 
 namespace memplan {
@@ -34,56 +37,86 @@ std::vector<std::string> files_of(const Request& request, const Sources& sources
 
 }  // namespace
 
-// A key that no trainer knows says nothing, and neither does one that all of them know. Of the rest, the majority
-// decides, so that one stray key does not turn a config into another trainer's.
-Recognition TransformersTrainer::recognizes(const Document& train) const {
-  Count lead = 0;
-  for (const std::string& key : Fields(train).keys()) {
-    const auto knows = [&](const TransformersTrainer* other) { return other != this && other->keys().knows(key); };
-    if (keys().knows(key) != std::ranges::any_of(trainers(), knows)) lead += keys().knows(key) ? 1 : -1;
-  }
-  return lead > 0 ? Recognition::yes : lead < 0 ? Recognition::no : Recognition::cannot_tell;
-}
-
 Sources TransformersTrainer::read(const Request& request, const Document& config, const Document& overrides,
                                   const Host& host) const {
   Sources sources{.trainer = this,
                   .command = request.command,
                   .train = keys().with_present_names(config),
+                  .environment = read_environment(request.environment),
+                  .launch = request.launch,
                   .media = request.media,
                   .tokens = request.tokens};
-  sources.train.update(keys().with_present_names(overrides));
+  sources.train.merge(keys().with_present_names(overrides));
+  sources.old_names = old_names_in(config, overrides);
   Warnings& warnings = sources.warnings;
-  if (!request.accelerate.empty()) {
-    sources.accelerate = find_accelerate(request.accelerate, host);
+  keys().check(Fields(sources.train), warnings);
+  check_types(sources.train, keys());
+
+  Launch& launch = sources.launch;
+  const bool reads_default = launch.launcher == Launcher::accelerate ||
+                             (launch.is_pasted && launch.launcher == Launcher::trainers && launches_with_accelerate());
+  const std::string accelerate = request.accelerate.empty() && reads_default
+                                     ? default_accelerate_config(host, sources.environment)
+                                     : request.accelerate;
+  if (!accelerate.empty()) sources.accelerate = find_accelerate(accelerate, host);
+  if (!request.accelerate_flags.empty()) sources.accelerate = with_flags(sources.accelerate, request.accelerate_flags);
+  if (sources.accelerate) {
+    launch.launcher = Launcher::accelerate;
     check_accelerate(*sources.accelerate, warnings);
     apply_mixed_precision(*sources.accelerate, sources.train);
   }
   sources.hardware = read_hardware(request, sources.accelerate, host);
 
   const Fields train(sources.train);
-  const ConfigFolder folder(host, request.config);
-  keys().check(train, warnings);
-  sources.model =
-      std::make_shared<ModelSpec>(find_model(train, "model_name_or_path", folder, request.assumed_family, warnings));
+  const ConfigFolder folder(host, request.config, launch.folder);
+  sources.model = std::make_shared<ModelSpec>(
+      find_model(train, "model_name_or_path", folder, sources.environment, request.assumed_family, warnings));
+  sources.stack =
+      read_stack(request.stack, releases(), oldest_release_for(sources.train, keys(), id()), *sources.model, host);
   read_own_documents(request, folder, sources);
   const DeepSpeedFinder find = [&](const Fields& fields, const char* key, const ConfigFolder& beside) {
-    return find_deepspeed(fields, key, beside, warnings);
+    return find_deepspeed(fields, key, beside, sources);
   };
   sources.deepspeed = find(train, "deepspeed", folder);
-  if (!sources.deepspeed && sources.accelerate) sources.deepspeed = deepspeed_of(*sources.accelerate, host, find);
+  if (!sources.deepspeed && sources.accelerate) sources.deepspeed = deepspeed_of(*sources.accelerate, folder, find);
   sources.fsdp_config = find_fsdp_config(train, folder);
-  sources.stack = read_stack(request.stack, releases(), *sources.model, warnings);
-  sources.environment = read_environment(request.environment);
+
+  warn_of_versions(sources.stack, releases(), warnings);
   if (request.margin_gib) sources.margin = from_gib(*request.margin_gib);
-  sources.data = read_lengths(request, PictureSizer(picture_limits(sources), *sources.model), host);
+  sources.data =
+      read_lengths(request, PictureSizer(picture_limits(sources), *sources.model), unseen_data(sources), host);
   sources.files = files_of(request, sources);
   return sources;
 }
 
+std::vector<std::string> TransformersTrainer::old_names_in(const Document& config, const Document& overrides) const {
+  std::vector<std::string> found;
+  for (const auto& [old_name, name] : keys().renamed()) {
+    if (Fields(config).mentions(old_name) || Fields(overrides).mentions(old_name)) found.push_back(old_name);
+  }
+  return found;
+}
+
 std::optional<Document> TransformersTrainer::find_deepspeed(const Fields& fields, const char* key,
-                                                            const ConfigFolder& folder, Warnings& /*warnings*/) const {
+                                                            const ConfigFolder& folder, Sources& /*sources*/) const {
   return fields.text(key).empty() ? std::nullopt : folder.find_section(fields, key);
+}
+
+std::vector<Versions> TransformersTrainer::other_versions(const Sources& sources) const {
+  std::vector<Versions> found;
+  const auto add = [&](const char* library) {
+    std::ranges::copy(alternatives_to(library, sources.stack, releases(), *sources.model), std::back_inserter(found));
+  };
+  const Job job = resolve(sources).job;
+  if (job.megatron()) return found;
+  if (job.deepspeed()) add("deepspeed");
+  if (job.fsdp()) add("accelerate");
+  if (job.uses_liger) add("liger-kernel");
+  add("transformers");
+  if (std::ranges::count(packages(sources), "flash-attn") > 0 && !sources.stack.known.contains("flash-attn")) {
+    found.push_back({{"flash-attn", kNotInstalled}});
+  }
+  return found;
 }
 
 Count TransformersTrainer::fewest_ranks(const Sources& sources) const {
@@ -94,6 +127,14 @@ Count TransformersTrainer::fewest_ranks(const Sources& sources) const {
 
 // New keys are added at the end of the config, so this is also the order in which the user reads them.
 Sources TransformersTrainer::apply(Sources sources, const Settings& settings) const {
+  if (!settings.versions.empty()) {
+    sources.stack = pinned(sources.stack, settings.versions, *sources.model);
+    warn_of_versions(sources.stack, releases(), sources.warnings);
+  }
+  if (!settings.mended_hazard.empty()) {
+    mend_start_hazard(settings.mended_hazard, keys(), switches(), sources);
+    mend_back_end_hazard(settings.mended_hazard, sources);
+  }
   if (settings.devices) {
     sources.hardware.ranks = settings.devices->ranks;
     sources.hardware.nodes = settings.devices->nodes;
@@ -102,9 +143,11 @@ Sources TransformersTrainer::apply(Sources sources, const Settings& settings) co
   if (settings.sharding) set_sharding(sources, *settings.sharding);
   for (const auto& [size, elements] : settings.zero_sizes) set_zero_size(sources, size, elements);
   if (settings.recompute) set_recompute(sources, *settings.recompute);
+  if (settings.reenters) set_reentry(sources, *settings.reenters);
   if (settings.batch) set_batch(sources, *settings.batch);
   if (settings.eval_batch) sources.train.set(key_of(Setting::eval_batch), *settings.eval_batch);
   if (settings.attention) set_attention(sources, *settings.attention);
+  if (settings.attention == Attention::flash) sources.stack.missing.erase("flash-attn");
   if (settings.adds_liger) sources.train.set(key_of(Setting::liger), true);
   if (settings.concession) concede(sources, *settings.concession);
   if (settings.cutoff) {
@@ -114,17 +157,22 @@ Sources TransformersTrainer::apply(Sources sources, const Settings& settings) co
   return sources;
 }
 
+void TransformersTrainer::set_reentry(Sources& sources, bool reenters) const {
+  sources.train.set("gradient_checkpointing_kwargs", {{"use_reentrant", reenters}});
+}
+
 void TransformersTrainer::set_batch(Sources& sources, const Settings::Batch& batch) const {
   sources.train.set(key_of(Setting::micro_batch), batch.micro_batch);
   sources.train.set(key_of(Setting::accumulation), batch.accumulation);
 }
 
 std::vector<Change> TransformersTrainer::changes_between(const Sources& before, const Sources& after) const {
-  return changes_in_documents(before, after);
+  return changes_in_documents(before, after, keys());
 }
 
 std::string TransformersTrainer::key_of(Setting setting) const {
   switch (setting) {
+    case Setting::model: return "model_name_or_path";
     case Setting::optimizer: return "optim";
     case Setting::micro_batch: return "per_device_train_batch_size";
     case Setting::accumulation: return "gradient_accumulation_steps";
@@ -134,6 +182,7 @@ std::string TransformersTrainer::key_of(Setting setting) const {
     case Setting::steps: return "max_steps";
     case Setting::liger: return "use_liger_kernel";
     case Setting::checkpointing: return "gradient_checkpointing";
+    case Setting::reentrant_checkpoints: return "gradient_checkpointing_kwargs";
     case Setting::allocator: return kAllocator;
     case Setting::deepspeed: return "deepspeed";
     case Setting::fsdp: return "fsdp";
@@ -159,7 +208,7 @@ bool TransformersTrainer::covers(const std::string& kept, const std::string& cha
 
 void TransformersTrainer::check_kept(const std::string& kept, const Sources& sources) const {
   std::vector<std::string> known = Fields(sources.train).keys();
-  known.emplace_back(kAllocator);
+  known.insert(known.end(), {kAllocator, "stack"});
   for (const KeyTable* table : {&keys(), &common_keys("zero"), &common_keys("fsdp")}) {
     for (const std::string& key : table->keys()) known.push_back(canonical(key));
   }

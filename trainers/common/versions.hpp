@@ -1,27 +1,54 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
 #include "model_specs/families/model.hpp"
 #include "model_specs/versions/stack.hpp"
 #include "support/errors.hpp"
+#include "support/host.hpp"
+#include "trainers/common/requirement.hpp"
 
 namespace memplan {
 
+// A row of a trainer's releases.tsv.
+struct TrainerRelease {
+  std::string version;
+  std::string beside;  // the transformers that goes with it
+  std::map<std::string, Requirement> requirements;
+
+  Requirement of(const std::string& library) const {
+    return requirements.contains(library) ? requirements.at(library) : Requirement();
+  }
+};
+
 // A trainer as one of the stack's libraries.
 struct TrainerReleases {
+  TrainerReleases(std::string library, std::vector<std::string> traced);
+
+  // The last at or before the version, or else the first.
+  const TrainerRelease& at(const std::string& version) const;
+
   std::string library;
-  std::string (*current_beside)(const std::string& transformers);
-  std::string
-      usual_transformers;  // It is traced, and assumed unless --stack names transformers or torch. It may be empty.
   std::vector<std::string> traced;  // each as `major.minor`
+  std::vector<TrainerRelease> all;  // oldest first
 };
 
 // Those that --stack takes.
 std::vector<std::string> stack_libraries();
 
-// `named` is `a=1.2,b=3.4`. The others are the versions that were current beside the named transformers, else torch.
-Stack read_stack(const std::string& named, const TrainerReleases& trainer, const ModelSpec& model, Warnings& warnings);
+// `named` is --stack. Without a trainer, transformers or torch in it, the stack is the installed one if the trainer is
+// there, and else that of a fresh install. What is left out is filled in so that all can be installed together, with a
+// trainer that is no older than `oldest`, which the config's keys need, if that can be.
+Stack read_stack(const std::string& named, const TrainerReleases& trainer, Version oldest, const ModelSpec& model,
+                 const Host& host);
+
+// Replaces any earlier warnings about the versions.
+void warn_of_versions(const Stack& stack, const TrainerReleases& trainer, Warnings& warnings);
+
+// The releases of data/alternatives.tsv that could stand in for the stack's own.
+std::vector<Versions> alternatives_to(const std::string& library, const Stack& stack, const TrainerReleases& trainer,
+                                      const ModelSpec& model);
 
 }  // namespace memplan

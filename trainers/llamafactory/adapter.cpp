@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "model_specs/hardware/overheads.hpp"
 #include "support/fields.hpp"
 #include "trainers/llamafactory/job.hpp"
 
@@ -26,17 +27,23 @@ Lora read_saved(const Fields& saved, Lora lora) {
 
 }  // namespace
 
-std::optional<Document> find_adapter(const Fields& train, const ConfigFolder& folder, Warnings& warnings) {
+std::optional<Document> find_adapter(const Fields& train, const ConfigFolder& folder, bool is_chat,
+                                     Warnings& warnings) {
   const std::vector<std::string> paths = train.list(kKey);
   if (paths.empty()) return std::nullopt;
   std::optional<Document> found =
       folder.find(fmt::format("{}/{}/adapter_config.json", paths.back(), train.text("adapter_folder", ".")));
-  if (!found) {
-    warnings.push_back(
-        {"adapter_assumed",
-         paths.back() +
-             " has no adapter_config.json here, so it is taken to have this config's lora_rank and lora_target"});
+  if (found) return found;
+  const bool continues = !is_chat && !train.flag("create_new_adapter");
+  if (continues && !train.has("lora_rank")) {
+    train.fail(kKey,
+               "it has no adapter_config.json here, and its rank decides the memory; copy that file here, or give its "
+               "lora_rank and lora_target");
   }
+  warnings.push_back(
+      {"adapter_assumed",
+       fmt::format("{} has no adapter_config.json here, so it is taken to have {}", paths.back(),
+                   continues ? "this config's lora_rank and lora_target" : "a large rank on all linear layers")});
   return found;
 }
 
@@ -46,13 +53,14 @@ void apply_adapter(const Fields& train, const std::optional<Document>& adapter, 
   if (train.text("finetuning_type", "lora") != "lora") {
     train.fail(kKey, "LLaMA-Factory takes it only with finetuning_type: lora");
   }
-  const Lora saved = adapter ? read_saved(Fields(*adapter), read_lora(train)) : read_lora(train);
   const bool continues = !job.is<Chat>() && !train.flag("create_new_adapter");
+  const Lora saved = adapter     ? read_saved(Fields(*adapter), read_lora(train))
+                     : continues ? read_lora(train)
+                                 : Lora{.rank = static_cast<Count>(assumed("unknown_adapter_rank"))};
   if (continues) job.lora = saved;
   if (continues && count == 1) return;
   if (model.quantization.packs() || job.zero_stage() == 3) {
-    train.fail(kKey,
-               "merging an adapter into quantized or ZeRO-3 weights is not modelled; export the merged model first");
+    train.fail(kKey, "merging an adapter into quantized or ZeRO-3 weights is not modelled");
   }
   job.merged_adapter = saved;
 }

@@ -9,7 +9,7 @@
 namespace memplan::llamafactory {
 
 // Its adapter_config.json. Empty if none is named, or, with a warning, if it is not here.
-std::optional<Document> find_adapter(const Fields& train, const ConfigFolder& folder, Warnings& warnings);
+std::optional<Document> find_adapter(const Fields& train, const ConfigFolder& folder, bool is_chat, Warnings& warnings);
 
 // Training goes on with the last adapter, whose settings then hold. All others are merged into the weights.
 void apply_adapter(const Fields& train, const std::optional<Document>& adapter, const ModelSpec& model, Job& job);

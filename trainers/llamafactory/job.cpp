@@ -6,6 +6,8 @@
 
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/training_arguments.hpp"
+#include "trainers/llamafactory/attention.hpp"
+#include "trainers/llamafactory/megatron.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
 namespace memplan::llamafactory {
@@ -19,32 +21,21 @@ Freeze read_freeze(const Fields& train, const ModelSpec& model) {
   return freeze;
 }
 
-// model/model_utils/attention.py, configure_attn_implementation.
-Attention read_attention(const Fields& train, const Sources& sources, const Job& job) {
-  const ModelSpec& model = *sources.model;
-  const Device& device = sources.hardware.device;
-  const Behaviour& behaviour = sources.stack.behaviour;
-  const AttentionSpec attention = model.attention() ? *model.attention() : AttentionSpec();
-  const std::string name = train.choice("flash_attn", {"auto", "sdpa", "disabled", "fa2", "yes", "no"});
-  if (attention.has_sinks && device.compute_capability / 10 == 9 && Release(sources.stack).fuses_attention_sinks()) {
-    return Attention::flash;
-  }
-  const bool has_sdpa = device.platform == Platform::ascend ? behaviour.ascend_has_sdpa : behaviour.has_sdpa;
-  const bool wants_eager = name == "disabled" || !has_sdpa || (attention.caps_scores && name != "sdpa");
-  const Attention wanted = name == "fa2" || name == "yes" ? Attention::flash
-                           : wants_eager                  ? Attention::eager
-                                                          : Attention::sdpa;
-  if (!model.offers(wanted)) return model.attention_kernels.front();
-  if (wanted == Attention::flash) refuse_flash_attention(train, "flash_attn", device, job, model);
-  return wanted;
-}
-
 void read_kernels(const Fields& train, const Sources& sources, Job& job, Warnings& warnings) {
   const ModelSpec& model = *sources.model;
-  job.attention = read_attention(train, sources, job);
+  job.attention = read_attention(sources);
+  if (job.attention == Attention::flash) {
+    refuse_flash_attention(train, "flash_attn", sources.hardware.device, job, model);
+  } else if (train.text("flash_attn") == "fa2" && !asks_for_megatron(sources)) {
+    warnings.push_back(
+        {"flash_attention_inactive",
+         fmt::format(
+             "flash_attn: fa2 is not available with this device, model or installation, so the job runs with {}",
+             job.attention == Attention::sdpa ? "SDPA" : "eager attention")});
+  }
   job.uses_liger = !job.is<Chat>() && (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel"));
   if (job.uses_liger && !is_language_modelling(job.objective) && train.flag("use_liger_kernel")) {
-    train.fail("use_liger_kernel", "the Trainer's switch is modelled only for sft and pt; use enable_liger_kernel");
+    train.fail("use_liger_kernel", "the Trainer's switch is modelled only for sft and pt");
   }
   if (job.uses_liger && !model.family->ecosystem.liger.loss) {
     warnings.push_back(
@@ -53,8 +44,9 @@ void read_kernels(const Fields& train, const Sources& sources, Job& job, Warning
   if (!model.delta_rule()) return;
   job.uses_linear_attention_kernels =
       sources.stack.behaviour.has_linear_attention_kernels && sources.hardware.device.platform == Platform::cuda;
-  const bool is_patched = model.vision && Release(sources.stack).patches_delta_rule() && !job.is<Chat>();
-  if (!is_patched || job.attention != Attention::flash || job.uses_linear_attention_kernels) return;
+  if (!needs_linear_attention_kernels(sources) || job.attention != Attention::flash ||
+      job.uses_linear_attention_kernels)
+    return;
   job.uses_linear_attention_kernels = true;
   warnings.push_back({"linear_attention_kernels_assumed",
                       "with fa2 this model runs only with flash-linear-attention, so that is taken to be installed"});
@@ -67,9 +59,10 @@ void read_checkpointing(const Fields& train, Job& job, Warnings& warnings) {
   if (!job.checkpoints && train.flag("gradient_checkpointing")) {
     train.fail("gradient_checkpointing", "contradicts disable_gradient_checkpointing; keep one");
   }
-  // The Trainer then turns checkpointing on again, with its own default.
-  if (job.checkpointing == Checkpointing::non_reentrant && train.flag("gradient_checkpointing")) {
-    train.fail("gradient_checkpointing", "overrides use_reentrant_gc; leave it out");
+  // The Trainer then turns checkpointing on again, with its own arguments (transformers' trainer.py, Trainer.train).
+  if (train.flag("gradient_checkpointing") && job.checkpointing != Checkpointing::offloaded) {
+    job.checkpointing =
+        asks_for_reentry(train).value_or(true) ? Checkpointing::reentrant : Checkpointing::non_reentrant;
   }
   if (job.checkpoints && !train.flag("gradient_checkpointing", true)) {
     warnings.push_back({"checkpointing_still_on",
@@ -111,6 +104,14 @@ void read_packing(const Fields& train, Job& job) {
       job.separates_packed || (is_language_modelling(job.objective) && train.flag("packing", job.is<Pretraining>()));
 }
 
+Count longest_written(const Dataset& data) {
+  Count longest = 0;
+  for (const Split* split : {&data.train, &data.eval}) {
+    for (const Row& row : split->rows) longest = std::max<Count>({longest, row.tokens, row.other_tokens});
+  }
+  return longest;
+}
+
 // One conversation at a time, with a KV cache.
 Job read_chat(const Fields& train, const Sources& sources, Warnings& warnings) {
   train.choice("infer_backend", {"huggingface"});
@@ -118,7 +119,8 @@ Job read_chat(const Fields& train, const Sources& sources, Warnings& warnings) {
   train.choice("num_beams", {"1"});
   if (!train.flag("use_kv_cache", true)) train.fail("use_kv_cache", "chat without a cache is not modelled");
   Job job{.objective = Chat(), .tuning = Tuning::none, .checkpoints = false, .batch = 1, .accumulation = 1};
-  job.cutoff = read_cutoff(train);
+  // chat/hf_engine.py, HuggingfaceEngine._process_args: the answer comes on top of the prompt, and is part of the next.
+  job.cutoff = std::min(kLongestSample, read_cutoff(train) + train.count("max_new_tokens", 1024, {1, kLongestSample}));
   read_kernels(train, sources, job, warnings);
   return job;
 }
@@ -139,8 +141,8 @@ Lora read_lora(const Fields& train) {
 
 Job read_job(const Sources& sources, Warnings& warnings) {
   const Fields train(sources.train);
-  if (train.has("infer_backend") && !train.has("do_train")) return read_chat(train, sources, warnings);
-  if (!train.flag("do_train", true)) train.fail("do_train", "evaluation alone is not modelled; set it to true");
+  if (is_chat(sources)) return read_chat(train, sources, warnings);
+  if (!train.flag("do_train", true)) train.fail("do_train", "a run that does not train is not modelled");
 
   const Device& device = sources.hardware.device;
   Job job;
@@ -159,15 +161,24 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   job.upcasts_logits = train.flag("upcast_lmhead_output");
   job.upcasts_norms = train.flag("upcast_layernorm");
   job.cutoff = read_cutoff(train);
+  // data/loader.py, get_dataset, takes saved tokens as they are.
+  if (sources.others.contains(kTokenized) && sources.data)
+    job.cutoff = std::max(job.cutoff, longest_written(*sources.data));
   read_packing(train, job);
   read_batches(train, job, warnings);
   if (train.has("quantization_method") && !train.is_active("quantization_bit")) {
     warnings.push_back({"quantization_inactive", "quantization_method does nothing without quantization_bit"});
   }
-  read_loop(train, sources.stack.behaviour, job);
+  read_loop(sources, job);
   // LLaMA-Factory turns the search off for LoRA, and the Trainer does under checkpointing, which a value head hides.
   job.parallelism = read_ddp(train, job.tuning != Tuning::lora && (!job.checkpoints || job.is<RewardModelling>()));
   return job;
+}
+
+bool is_chat(const Sources& sources) {
+  const Fields train(sources.train);
+  return sources.command == "chat" ||
+         (!sources.launch.is_pasted && train.has("infer_backend") && !train.has("do_train"));
 }
 
 bool is_pure_bf16(const Fields& train, const Job& job) { return !job.is<Chat>() && train.flag("pure_bf16"); }

@@ -13,6 +13,11 @@ Lora read_lora(const Fields& train);
 // All but the back end and the recipe. Refuses what the model or the device cannot run.
 Job read_job(const Sources& sources, Warnings& warnings);
 
+bool is_chat(const Sources& sources);
+
+// Among the other documents, if `tokenized_path` names data that are there.
+inline constexpr const char* kTokenized = "tokenized";
+
 // `pure_bf16`, under which nothing is widened to fp32.
 bool is_pure_bf16(const Fields& train, const Job& job);
 

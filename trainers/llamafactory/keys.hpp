@@ -6,7 +6,7 @@ namespace memplan::llamafactory {
 
 // Those of keys.tsv, with those of TrainingArguments.
 inline const KeyTable& train_keys() {
-  static const KeyTable kKeys({"train"}, "llamafactory/keys.tsv");
+  static const KeyTable kKeys({"train"}, "llamafactory");
   return kKeys;
 }
 

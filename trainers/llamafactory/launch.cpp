@@ -2,7 +2,12 @@
 
 #include <fmt/format.h>
 
-#include "trainers/common/launch_files.hpp"
+#include <filesystem>
+
+#include "support/fields.hpp"
+#include "trainers/common/environment.hpp"
+#include "trainers/common/launch_script.hpp"
+#include "trainers/llamafactory/attention.hpp"
 #include "trainers/llamafactory/megatron.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
@@ -14,34 +19,40 @@ bool is_command(const std::string& word) {
 }
 
 Program running(const std::string& command, std::size_t arguments) {
-  if (command == "train") return {arguments};
-  return {.arguments = arguments, .overrides = {"infer_backend=huggingface"}};
+  if (command == "train") return {.arguments = arguments, .is_launcher = true, .reads_node_variables = true};
+  return {.arguments = arguments, .command = "chat", .is_launcher = true};
 }
 
 }  // namespace
 
 std::optional<Program> find_cli(std::span<const std::string> words) {
-  if (is_command(words.front())) return running(words.front(), 1);
-  for (std::size_t i = 0; i < words.size() && !words[i].ends_with(".py"); ++i) {
-    if (!words[i].ends_with("llamafactory-cli") && words[i] != "lmf" && words[i] != "llamafactory.cli") continue;
-    if (i + 1 == words.size() || !is_command(words[i + 1])) {
-      throw InputError(words[i] + ": only `train` and `chat` are modelled");
-    }
-    return running(words[i + 1], i + 2);
-  }
-  return std::nullopt;
+  const std::string& first = words.front();
+  if (is_command(first)) return running(first, 1);
+  if (first.ends_with("llamafactory/launcher.py")) return Program{1};
+  const std::string name = std::filesystem::path(first).filename();
+  if (name != "llamafactory-cli" && name != "lmf" && !first.ends_with("llamafactory/cli.py")) return std::nullopt;
+  if (words.size() == 1 || !is_command(words[1])) throw InputError(first + ": only `train` and `chat` are modelled");
+  return running(words[1], 2);
 }
 
 std::vector<std::string> packages_for(const Sources& sources) {
   const Fields train(sources.train);
-  const std::string attention = train.text("flash_attn");
-  const bool is_cuda = sources.hardware.device.platform == Platform::cuda;
   std::vector<std::string> packages;
   if (sources.deepspeed) packages.emplace_back("deepspeed");
   if (asks_for_megatron(sources)) {
-    packages.insert(packages.end(), {"mcore_adapter", "megatron-core", "transformer-engine"});
+    // The package of that name on PyPI is somebody else's.
+    packages.insert(packages.end(),
+                    {"mcore_adapter @ git+https://github.com/alibaba/ROLL.git#subdirectory=mcore_adapter",
+                     "megatron-core", "transformer-engine"});
+    return packages;
   }
-  if (is_cuda && (attention == "fa2" || attention == "yes")) packages.emplace_back("flash-attn");
+  const bool is_cuda = sources.hardware.device.platform == Platform::cuda;
+  const bool is_flash = read_attention(sources) == Attention::flash;
+  if (is_cuda && is_flash && !sources.model->attention()->has_sinks) packages.emplace_back("flash-attn");
+  if (is_cuda && sources.model->delta_rule() != nullptr &&
+      (sources.stack.behaviour.has_linear_attention_kernels || (is_flash && needs_linear_attention_kernels(sources)))) {
+    packages.emplace_back("flash-linear-attention");
+  }
   if (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel")) packages.emplace_back("liger-kernel");
   if (train.is_active("quantization_bit") || train.text("optim").ends_with("bit")) {
     packages.emplace_back("bitsandbytes");
@@ -49,20 +60,17 @@ std::vector<std::string> packages_for(const Sources& sources) {
   return packages;
 }
 
-std::string launch_script(const Sources& sources, const std::vector<std::string>& packages) {
+std::string launch_script(const Sources& sources) {
   const Cluster& cluster = sources.hardware;
-  std::string text = script_opening(cluster, packages);
-  if (sources.accelerate) {
-    return text + exports_of(sources.environment) + R"(exec accelerate launch --config_file "$here/accelerate.yaml")" +
-           accelerate_node_flags(cluster) + " -m llamafactory.launcher \"$here/train.yaml\" \"$@\"\n";
-  }
-  if (cluster.ranks > 1 || !resolve(sources).job.data_parallel()) {
+  std::string text =
+      script_preamble(sources, {"FORCE_TORCHRUN", "OPTIM_TORCH", "RDZV_ID", "USE_MCA", "USE_RAY", "USE_KT", "USE_V1"});
+  if (sources.accelerate)
+    return text + accelerate_command(cluster) + " -m llamafactory.launcher \"$here/train.yaml\" \"$@\"\n";
+  if (cluster.ranks > 1 || !resolve(sources).job.data_parallel() || is_enabled(sources.environment, "FORCE_TORCHRUN")) {
     text +=
         fmt::format("export FORCE_TORCHRUN=1 NNODES={} NPROC_PER_NODE={}\n", cluster.nodes, cluster.ranks_per_node());
-  } else {
-    text += export_of_one_device(cluster.device.platform);
   }
-  text += exports_of(sources.environment) + "exec llamafactory-cli train \"$here/train.yaml\"";
+  text += "exec llamafactory-cli train \"$here/train.yaml\"";
   // The folder then still works once it has been copied to another machine.
   if (sources.deepspeed && Release(sources.stack).takes_overrides()) text += " deepspeed=\"$here/ds_config.json\"";
   return text + " \"$@\"\n";

@@ -15,6 +15,6 @@ namespace memplan::llamafactory {
 std::optional<Program> find_cli(std::span<const std::string> words);
 
 std::vector<std::string> packages_for(const Sources& sources);
-std::string launch_script(const Sources& sources, const std::vector<std::string>& packages);
+std::string launch_script(const Sources& sources);
 
 }  // namespace memplan::llamafactory

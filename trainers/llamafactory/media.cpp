@@ -22,18 +22,23 @@ PictureLimits read_picture_limits(const Fields& train) {
           .most_frames = train.count("video_maxlen", 128)};
 }
 
+bool takes_pictures(const Sources& sources) {
+  const Fields train(sources.train);
+  return sources.model->vision && train.text("stage") != "pt" && !has_text_template(train);
+}
+
 Media read_media(const Sources& sources, const Job& job) {
   const Fields train(sources.train);
   const ModelSpec& model = *sources.model;
   const MediaRequest& request = sources.media;
   if (!model.vision) {
-    if (!request.describes_pictures()) return {};
+    if (!request.asks_for_pictures()) return {};
     throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
   if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: " + model.name + " takes no video");
-  if (job.is<Pretraining>() || has_text_template(train)) {
-    if (!request.describes_pictures()) return {};
+  if (!takes_pictures(sources)) {
+    if (!request.asks_for_pictures()) return {};
     train.fail(job.is<Pretraining>() ? "stage" : "template",
                "takes only text, so the pictures asked for cannot be there");
   }

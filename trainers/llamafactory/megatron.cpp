@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <set>
 
+#include "model_specs/hardware/overheads.hpp"
 #include "model_specs/job/trainer.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/llamafactory/keys.hpp"
+#include "trainers/llamafactory/releases.hpp"
 
 namespace memplan::llamafactory {
 namespace {
@@ -17,12 +19,21 @@ constexpr Range kGroup{1, 1 << 14};
 constexpr std::array kSizes = {"tensor_model_parallel_size", "pipeline_model_parallel_size",
                                "virtual_pipeline_model_parallel_size", "context_parallel_size",
                                "expert_model_parallel_size"};
-// A key of Megatron's own config may stand in `additional_configs`, or beside the others.
+// mcore_adapter's training_args.py, MegatronArguments. Its trainer takes these from its arguments alone, and
+// `additional_configs` reaches only the model's config.
+bool is_trainers(std::string_view key) {
+  constexpr std::array<std::string_view, 6> kKeys = {
+      "use_distributed_optimizer",          "overlap_grad_reduce", "overlap_param_gather",
+      "accumulate_allreduce_grads_in_fp32", "optimizer",           "sequence_packing"};
+  return std::ranges::count(kKeys, key) > 0;
+}
+
+// A key of the model's config may stand in `additional_configs`, or beside the others.
 class Keys {
  public:
   Keys(const Fields& train, const Fields& additional) : train_(train), additional_(additional) {}
 
-  const Fields& of(const char* key) const { return additional_.has(key) ? additional_ : train_; }
+  const Fields& of(const char* key) const { return additional_.has(key) && !is_trainers(key) ? additional_ : train_; }
   bool flag(const char* key) const { return of(key).flag(key); }
   Count size(const char* key, Count fallback = 1) const { return of(key).count(key, fallback, kGroup); }
   std::optional<Count> layers(const char* key) const {
@@ -100,22 +111,23 @@ void read_recomputation(const Keys& keys, Megatron& megatron, Job& job) {
   if (keys.choice("recompute_method", {"uniform", "block"}) == "block") {
     megatron.recomputed_layers = layers;
   } else if (layers != 1) {
-    keys.of("recompute_num_layers")
-        .fail("recompute_num_layers", "several layers in one checkpoint are not modelled; set it to 1");
+    keys.of("recompute_num_layers").fail("recompute_num_layers", "several layers in one checkpoint are not modelled");
   }
 }
 
 void refuse_what_it_lacks(const Fields& train, const ModelSpec& model, const Job& job) {
   if (!model.family->ecosystem.has_megatron_model) {
-    train.fail("model_name_or_path",
-               fmt::format("mcore_adapter has no {} model; use DeepSpeed or FSDP", model.family->type));
+    train.fail(
+        "model_name_or_path",
+        fmt::format("LLaMA-Factory does not run {} models on Megatron; use DeepSpeed or FSDP", model.family->type));
   }
   if (job.tuning != Tuning::full) train.fail("finetuning_type", "under Megatron, only full is modelled");
   if (!is_language_modelling(job.objective)) train.fail("stage", "under Megatron, only sft and pt are modelled");
-  if (!job.half_precision) train.fail("bf16", "Megatron in float32 is not modelled; set it to true");
+  if (!job.half_precision) train.fail("bf16", "Megatron in float32 is not modelled");
   for (const char* key : {"deepspeed", "fsdp", "quantization_bit", "enable_liger_kernel", "use_liger_kernel",
                           "use_v1_kernels", "neftune_noise_alpha"}) {
-    if (train.is_active(key)) train.fail(key, "does nothing under Megatron; leave it out");
+    if (train.is_active(key))
+      train.fail(key, "this does nothing under Megatron, so the job would not be what the config says");
   }
 }
 
@@ -124,12 +136,17 @@ void refuse_what_it_lacks(const Fields& train, const ModelSpec& model, const Job
 bool asks_for_megatron(const Sources& sources) {
   const Fields train(sources.train);
   const auto is_split = [&](const char* key) { return train.count(key, 1, {.least = -1}) > 1; };
-  return is_enabled(sources.environment, "USE_MCA") || train.flag("use_mca") || std::ranges::any_of(kSizes, is_split) ||
+  return is_enabled(sources.environment, "USE_MCA") || std::ranges::any_of(kSizes, is_split) ||
          train.flag("sequence_parallel") || train.flag("use_distributed_optimizer") ||
          train.is_active("recompute_granularity");
 }
 
 void warn_of_megatron_keys(const Fields& train, Warnings& warnings) {
+  // hparams/parser.py, get_train_args, overwrites it.
+  if (train.flag("use_mca"))
+    train.fail(
+        "use_mca",
+        "this does nothing, and only the variable USE_MCA chooses Megatron; add --env USE_MCA=1 if the job sets it");
   for (const std::string& key : train.keys()) {
     if (!train_keys().treats_as(key, "megatron") || !train.is_active(key) ||
         std::find(kSizes.begin(), kSizes.end(), key) != kSizes.end()) {
@@ -149,8 +166,16 @@ Megatron read_megatron(const Sources& sources, Job& job, Warnings& warnings) {
   const ModelSpec& model = *sources.model;
   const Count ranks = sources.hardware.ranks;
   refuse_what_it_lacks(train, model, job);
+  if (!Release(sources.stack).has_megatron()) throw InputError("--stack: LLaMA-Factory runs Megatron from 0.9.4 on");
   for (const std::string& key : additional.keys()) {
-    if (!train_keys().treats_as(key, "megatron")) additional.fail(key, "not modelled; leave it out");
+    if (!train_keys().treats_as(key, "megatron")) additional.fail(key, "this setting is not modelled");
+    // The process groups are made from the arguments (initialize.py, initialize_megatron).
+    if (std::ranges::count(kSizes, key) > 0 && additional.text(key) != train.text(key, "1")) {
+      additional.fail(key, "the ranks are not grouped by this section; set the same size beside the other keys");
+    }
+    if (is_trainers(key))
+      warnings.push_back({"megatron_key_inactive",
+                          additional.describe(key) + " does nothing there; it counts only beside the other keys"});
   }
   train_keys().check(additional, warnings);
   const Keys keys(train, additional);
@@ -180,16 +205,25 @@ Megatron read_megatron(const Sources& sources, Job& job, Warnings& warnings) {
   megatron.overlaps_weights = keys.flag("overlap_param_gather");
   megatron.fuses_accumulation = keys.flag("gradient_accumulation_fusion");
   megatron.has_fp32_gradients = job.half_precision == DType::bf16 || keys.flag("accumulate_allreduce_grads_in_fp32");
-  megatron.caps_experts = keys.of("moe_expert_capacity_factor").number("moe_expert_capacity_factor", 0, 0, 1) > 0;
+  const double capacity = keys.of("moe_expert_capacity_factor").number("moe_expert_capacity_factor", 0, 0, 1024);
+  if (const ExpertsSpec* experts = model.experts()) {
+    // A token goes to each expert at most once.
+    const double most = static_cast<double>(std::min(layout.experts, experts->count / experts->per_token));
+    megatron.experts_load =
+        std::clamp(capacity > 0 ? capacity : assumed("busiest_experts_load"), 1.0, std::max(most, 1.0));
+  }
   job.attention = Attention::flash;
   job.uses_linear_attention_kernels = model.delta_rule() != nullptr;
   job.packs |= keys.flag("sequence_packing");
   job.separates_packed = job.upcasts_logits = job.upcasts_norms = job.adds_balancing_loss = false;
-  if (layout.experts > 1 && !megatron.caps_experts) {
-    warnings.push_back(
-        {"experts_assumed_balanced",
-         "each rank's experts are taken to get an equal share of the tokens, and a rank whose experts are favoured "
-         "needs more; moe_expert_capacity_factor: 1 bounds that"});
+  if (layout.experts > 1 && capacity == 0) {
+    warnings.push_back({"experts_assumed_balanced",
+                        sources.tokens ? "for samples of a given length, each rank's experts are taken to get an equal "
+                                         "share of the tokens; moe_expert_capacity_factor: 1 makes sure of that"
+                                       : fmt::format("the busiest rank's experts are taken to get {:g} times an equal "
+                                                     "share of the tokens, and can get more; "
+                                                     "moe_expert_capacity_factor: 1 bounds that",
+                                                     megatron.experts_load)});
   }
   return megatron;
 }

@@ -10,7 +10,7 @@ namespace memplan::llamafactory {
 
 inline constexpr const char* kAdditionalConfigs = "additional_configs";
 
-// By `use_mca`, USE_MCA, or a key that only that back end takes.
+// By USE_MCA, or by a key that only that back end takes.
 bool asks_for_megatron(const Sources& sources);
 void warn_of_megatron_keys(const Fields& train, Warnings& warnings);  // in a job that does not use it
 

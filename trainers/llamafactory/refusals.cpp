@@ -29,10 +29,10 @@ void refuse_for_quantization(const Fields& train, const Scenario& scenario) {
     train.fail(key, "LLaMA-Factory refuses quantized weights under ZeRO-3, but for quantization_bit: 4; use stage 2");
   }
   if (job.lora.is_dora && (!weights.is_bitsandbytes() || Release(scenario.stack).refuses_quantized_dora())) {
-    train.fail("use_dora", "LLaMA-Factory refuses it on quantized weights; leave it out");
+    train.fail("use_dora", "LLaMA-Factory refuses it on quantized weights");
   }
   if (!job.is<Chat>() && train.has("quantization_device_map")) {
-    train.fail("quantization_device_map", "LLaMA-Factory refuses it in training; leave it out");
+    train.fail("quantization_device_map", "LLaMA-Factory refuses it in training");
   }
 }
 
@@ -40,17 +40,18 @@ void refuse_for_ascend(const Fields& train, const Scenario& scenario) {
   const Job& job = scenario.job;
   if (scenario.model.quantization.packs()) {
     train.fail(train.is_active("quantization_bit") ? "quantization_bit" : "model_name_or_path",
-               "quantized weights on Ascend are not modelled; use 16-bit ones");
+               "quantized weights on Ascend are not modelled");
   }
   if (job.checkpoints && job.checkpointing == Checkpointing::offloaded) {
-    train.fail("use_unsloth_gc", "LLaMA-Factory's code for it names the cuda device; leave it out");
+    train.fail("use_unsloth_gc", "LLaMA-Factory's code for it names the cuda device, so it does not run on an NPU");
   }
 }
 
 void refuse_for_chat(const Fields& train, const Scenario& scenario) {
-  if (scenario.job.deepspeed()) train.fail("deepspeed", "does nothing in chat; leave it out, or add do_train: true");
+  if (scenario.job.deepspeed())
+    train.fail("deepspeed", "does nothing in a chat; if this job trains, add do_train: true");
   if (scenario.cluster.ranks > 1) {
-    throw InputError("--devices: a chat model spread over several devices is not modelled; use 1");
+    throw InputError("--devices: a chat model spread over several devices is not modelled");
   }
 }
 
@@ -62,15 +63,9 @@ void refuse_for_batches(const Fields& train, const Scenario& scenario) {
     train.fail(job.batch > 1 ? "per_device_train_batch_size" : "per_device_eval_batch_size",
                "LLaMA-Factory takes one row at a time with neat_packing and fa2; set it to 1");
   }
-  const bool searches_unused = job.data_parallel() && job.data_parallel()->finds_unused && scenario.cluster.ranks > 1;
-  if (job.is<RewardModelling>() && searches_unused && job.checkpoints &&
-      job.checkpointing != Checkpointing::non_reentrant) {
-    train.fail("stage",
-               "DDP searches a reward model for unused parameters, which fails under reentrant checkpointing; use "
-               "DeepSpeed, or set use_reentrant_gc=false");
-  }
+
   if (job.is<RewardModelling>() && job.reloads_best) {
-    train.fail("load_best_model_at_end", "LLaMA-Factory refuses it for a reward model; leave it out");
+    train.fail("load_best_model_at_end", "LLaMA-Factory refuses it for a reward model");
   }
 }
 
@@ -81,19 +76,12 @@ void refuse_for_deepspeed(const Sources& sources, const Scenario& scenario, cons
     Fields(config).section("zero_optimization").fail("stage", "LLaMA-Factory refuses it with pure_bf16; use stage 2");
   }
   if (is_pure_bf16(train, job) && !job.half_precision) {
-    Fields(config).fail("bf16", "pure_bf16 alone leaves DeepSpeed in float32, which is not modelled; set bf16=true");
+    Fields(config).fail("bf16", "pure_bf16 alone leaves DeepSpeed in float32, which is not modelled");
   }
   // model/model_utils/moe.py, add_z3_leaf_module, looks for the class as the checkpoint's remote code spells it.
   if (job.zero_stage() == 3 && std::string_view(scenario.model.names.experts_class) == "DeepseekV2Moe") {
     train.fail("deepspeed",
                "under ZeRO-3, LLaMA-Factory does not find the experts of transformers' DeepSeek-V2; use stage 2");
-  }
-  const bool freezes_layers = job.tuning == Tuning::lora ||
-                              (job.tuning == Tuning::freeze && std::ranges::count(job.freeze.modules, "all") == 0);
-  if (zero3_releases_frozen_weights_early(scenario, freezes_layers)) {
-    train.fail(
-        "use_reentrant_gc",
-        "ZeRO-3 releases frozen weights before PyTorch has checked them, which raises CheckpointError; set it to true");
   }
 }
 
@@ -102,7 +90,7 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
   const Quantization& weights = scenario.model.quantization;
 
   if (job.is<RewardModelling>() || job.is<Chat>()) {
-    train.fail("stage", "a reward model or a chat under FSDP is not modelled; use DeepSpeed");
+    train.fail("stage", "a reward model or a chat under FSDP is not modelled");
   }
   if (weights.packs() && (weights.method != Method::bnb4 || fsdp.version == 2)) {
     train.fail(weights.is_bitsandbytes() ? "quantization_bit" : "model_name_or_path",
@@ -112,7 +100,7 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
     train.fail(job.lora.is_dora     ? "use_dora"
                : job.merged_adapter ? "adapter_name_or_path"
                                     : "additional_target",
-               "not modelled under FSDP; use DeepSpeed");
+               "not modelled under FSDP");
   }
 }
 

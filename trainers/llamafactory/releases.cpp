@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "support/table.hpp"
-#include "trainers/common/data.hpp"
-
 namespace memplan::llamafactory {
 
 bool Release::marks_as_leaf(std::string_view experts_class) const {
@@ -14,13 +11,9 @@ bool Release::marks_as_leaf(std::string_view experts_class) const {
   return since({0, 9, std::ranges::count(kSince093, experts_class) > 0 ? 3 : 4});
 }
 
-TrainerReleases known_releases() {
-  const auto current_beside = [](const std::string& transformers) {
-    const Table releases = trainers_table("llamafactory/releases.tsv");
-    const std::vector<std::string> rows = releases.column("transformers");
-    return releases.column("llamafactory").at(std::ranges::find(rows, transformers) - rows.begin());
-  };
-  return {.library = "llamafactory", .current_beside = current_beside, .traced = {"0.8", "0.9"}};
+const TrainerReleases& known_releases() {
+  static const TrainerReleases kReleases("llamafactory", {"0.8", "0.9"});
+  return kReleases;
 }
 
 }  // namespace memplan::llamafactory

@@ -53,6 +53,21 @@ struct Release {
   // hparams/parser.py, read_args: `key=value` may follow the config.
   bool takes_overrides() const { return since({0, 9, 3}); }
 
+  // The same function: it loads a YAML config with OmegaConf, which refuses a key that is set twice.
+  bool refuses_repeated_keys() const { return since({0, 9, 4}); }
+  // The same function: it hands `json.load` a path, which raises an AttributeError.
+  bool misreads_json() const { return version == Version{0, 9, 5}; }
+  // hparams/model_args.py: `trust_remote_code` is a key, where it had always been on.
+  bool asks_before_remote_code() const { return since({0, 9, 2}); }
+  // extras/constants.py, QuantizationMethod.
+  const char* name_of_bitsandbytes() const { return since({0, 9, 3}) ? "bnb" : "bitsandbytes"; }
+  // model/model_utils/attention.py, configure_attn_implementation: `fa2` is passed on for an NPU.
+  bool offers_flash_on_ascend() const { return since({0, 9, 4}); }
+  // webui/common.py, create_ds_config, and examples/deepspeed/: the stock files turn `overlap_comm` off.
+  bool stock_files_wait_for_collectives() const { return since({0, 9, 4}); }
+  // extras/constants.py, MCA_SUPPORTED_MODELS, and train/mca/.
+  bool has_megatron() const { return since({0, 9, 4}); }
+
   // model/model_utils/moe.py, add_z3_leaf_module: it names one class of experts after another.
   bool marks_as_leaf(std::string_view experts_class) const;
 
@@ -61,6 +76,6 @@ struct Release {
   Version version;
 };
 
-TrainerReleases known_releases();
+const TrainerReleases& known_releases();
 
 }  // namespace memplan::llamafactory

@@ -1,14 +1,18 @@
 #include "trainers/llamafactory/scenario.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "support/fields.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/common/hardware.hpp"
 #include "trainers/common/lengths.hpp"
+#include "trainers/common/model_code.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/scenario.hpp"
 #include "trainers/llamafactory/adapter.hpp"
+#include "trainers/llamafactory/hazards.hpp"
 #include "trainers/llamafactory/job.hpp"
 #include "trainers/llamafactory/media.hpp"
 #include "trainers/llamafactory/megatron.hpp"
@@ -34,23 +38,45 @@ void read_back_ends(const Sources& sources, Scenario& scenario) {
   read_deepspeed_or_fsdp(sources, scenario);
   const Fsdp* fsdp = job.fsdp();
   if (fsdp != nullptr && fsdp->version == 2 && fsdp->is_launched && Release(sources.stack).fsdp2_forbids_reentry() &&
-      job.checkpointing == Checkpointing::reentrant) {
+      job.checkpointing == Checkpointing::reentrant && !Fields(sources.train).flag("gradient_checkpointing")) {
     job.checkpointing = Checkpointing::non_reentrant;
   }
+}
+
+// model/model_utils/quantization.py, configure_quantization, passes over a method that it does not know.
+void warn_of_inactive_method(const Fields& train, Scenario& scenario) {
+  if (!train.is_active("quantization_bit") || scenario.model.quantization.method != Quantization::Method::none) return;
+  scenario.warnings.push_back(
+      {"quantization_inactive",
+       fmt::format("quantization_method: {} leaves the weights in 16 bits, since this LLaMA-Factory calls it {}",
+                   train.text("quantization_method"), Release(scenario.stack).name_of_bitsandbytes())});
+}
+
+std::vector<std::string> keys_that_matter(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  if (job.is<Chat>()) return {"cutoff_len", "max_new_tokens", "flash_attn"};
+  std::vector<std::string> keys = {"stage", "finetuning_type", "cutoff_len"};
+  if (job.tuning == Tuning::lora) keys.insert(keys.end(), {"lora_rank", "lora_target"});
+  if (job.tuning == Tuning::freeze) keys.emplace_back("freeze_trainable_layers");
+  if (scenario.model.vision) keys.insert(keys.end(), {"template", "image_max_pixels"});
+  if (!job.megatron()) keys.emplace_back("flash_attn");
+  return keys;
 }
 
 // launcher.py, launch.
 void apply_launcher(const Sources& sources, Scenario& scenario) {
   const Environment& environment = sources.environment;
   Cluster& cluster = scenario.cluster;
-  const bool uses_torchrun = !sources.accelerate && (cluster.ranks > 1 || scenario.job.deepspeed() ||
-                                                     is_enabled(environment, "FORCE_TORCHRUN"));
+  const bool uses_torchrun =
+      sources.launch.launcher == Launcher::trainers && !sources.accelerate &&
+      (cluster.ranks > 1 || !scenario.job.data_parallel() || is_enabled(environment, "FORCE_TORCHRUN"));
   if (cluster.device.platform != Platform::cuda || !uses_torchrun || !Release(sources.stack).expands_segments() ||
       !is_enabled(environment, "OPTIM_TORCH", "1")) {
     return;
   }
   cluster.allocator = {.expandable_segments = true};
-  const std::string variable = allocator_variable_in(environment, Platform::cuda);
+  cluster.may_expand_segments = false;
+  const std::string variable = allocator_variable_in(environment, sources.stack, Platform::cuda);
   if (environment.contains(variable) && environment.at(variable) != "expandable_segments:True") {
     scenario.warnings.push_back(
         {"allocator_settings_overwritten",
@@ -80,8 +106,12 @@ Scenario read_scenario(const Sources& sources) {
   scenario.media = read_media(sources, job);
   apply_dataset(sources, {!train.flag("disable_shuffling"), train.flag("streaming") ? "streaming" : nullptr}, scenario);
   refuse_combinations(sources, scenario);
-  warn_of_remote_code(train, scenario);
-  apply_environment(sources, {{"OPTIM_TORCH", "FORCE_TORCHRUN", "USE_MCA"}, {"USE_KT", "USE_V1"}}, scenario);
+  refuse_remote_code(train, scenario,
+                     train.flag("trust_remote_code", !Release(sources.stack).asks_before_remote_code()));
+  add_hazards(sources, scenario);
+  warn_of_inactive_method(train, scenario);
+  scenario.assumed = defaulted_keys(train, job, keys_that_matter(scenario));
+  apply_environment(sources, {"OPTIM_TORCH", "FORCE_TORCHRUN", "USE_MCA", "ALLOW_EXTRA_ARGS"}, scenario);
   apply_launcher(sources, scenario);
   warn_of_assumed_memory(scenario.cluster.device, scenario.warnings);
   return scenario;

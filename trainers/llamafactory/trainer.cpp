@@ -1,5 +1,8 @@
 #include "trainers/llamafactory/trainer.hpp"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
@@ -7,7 +10,10 @@
 #include "trainers/common/deepspeed.hpp"
 #include "trainers/common/find_model.hpp"
 #include "trainers/common/launch_files.hpp"
+#include "trainers/common/schedule.hpp"
+#include "trainers/common/training_arguments.hpp"
 #include "trainers/llamafactory/adapter.hpp"
+#include "trainers/llamafactory/job.hpp"
 #include "trainers/llamafactory/keys.hpp"
 #include "trainers/llamafactory/launch.hpp"
 #include "trainers/llamafactory/media.hpp"
@@ -18,6 +24,30 @@
 
 namespace memplan::llamafactory {
 namespace {
+
+// What the job finds of earlier runs, and takes up unasked.
+void find_earlier_work(const Request& request, const ConfigFolder& folder, Sources& sources) {
+  const Fields train(sources.train);
+  const auto located = [&](const char* key) { return train.text(key).empty() ? "" : folder.locate(train.text(key)); };
+  // hparams/parser.py, get_train_args.
+  const bool can_resume = train.text("stage") != "rm" || train.text("finetuning_type", "lora") == "lora";
+  const bool resumes_last = train.has("resume_from_checkpoint") ? train.text("resume_from_checkpoint") == "true"
+                                                                : !train.is_active("overwrite_output_dir");
+  if (can_resume && resumes_last) sources.checkpoint = last_checkpoint(located("output_dir"), folder.host);
+  if (!sources.checkpoint.empty()) {
+    sources.warnings.push_back(
+        {"resumes_from_checkpoint", "the job resumes from " + sources.checkpoint +
+                                        ", so a plan keeps what that needs; overwrite_output_dir: true starts afresh"});
+  }
+  // data/loader.py, get_dataset.
+  if (folder.host.list(located("tokenized_path")).empty()) return;
+  if (!request.tokens && request.lengths.empty()) {
+    train.fail("tokenized_path",
+               "its samples are taken as they are, whatever cutoff_len says; give their lengths with --lengths, or the "
+               "longest with --tokens");
+  }
+  sources.others[kTokenized] = Document();
+}
 
 class LlamaFactory final : public TransformersTrainer {
  public:
@@ -32,6 +62,11 @@ class LlamaFactory final : public TransformersTrainer {
   Sources apply(Sources sources, const Settings& settings) const override {
     if (settings.megatron_switches) move_to_megatron(sources, *settings.megatron_switches);
     if (settings.layout) set_layout(sources, *settings.layout);
+    // Saved tokens would be taken as they are, whatever the cutoff.
+    if (settings.cutoff && Fields(sources.train).has("tokenized_path")) {
+      sources.train.erase("tokenized_path");
+      sources.others.erase(kTokenized);
+    }
     return TransformersTrainer::apply(std::move(sources), settings);
   }
 
@@ -43,11 +78,12 @@ class LlamaFactory final : public TransformersTrainer {
       sources.train.set("cutoff_len", job.cutoff);
     }
     let_trainer_size_batches(sources);
-    // The plan names its DeepSpeed file in the training config, and has no use for accelerate's launcher then.
-    if (sources.accelerate && !job.fsdp()) {
-      sources.accelerate.reset();
+    // The plan names its DeepSpeed file in the training config, and has no use for another launcher then.
+    if (!job.fsdp()) sources.accelerate.reset();
+    if (sources.launch.launcher != Launcher::trainers && !sources.accelerate) {
       sources.environment["OPTIM_TORCH"] = "0";  // The allocator then stays as it was.
     }
+    sources.launch = {.placement = sources.launch.placement, .unknown_variables = sources.launch.unknown_variables};
     if (job.megatron()) sources.environment["USE_MCA"] = "1";
     return sources;
   }
@@ -55,6 +91,8 @@ class LlamaFactory final : public TransformersTrainer {
   std::string key_of(Setting setting) const override {
     switch (setting) {
       case Setting::chat: return "infer_backend";
+      case Setting::objective: return "stage";
+      case Setting::reentrant_checkpoints: return "use_reentrant_gc";
       case Setting::tuning: return "finetuning_type";
       case Setting::quantization: return "quantization_bit";
       case Setting::lora_targets: return "lora_target";
@@ -92,32 +130,42 @@ class LlamaFactory final : public TransformersTrainer {
 
   bool covers(const std::string& kept, const std::string& changed) const override {
     return TransformersTrainer::covers(kept, changed) ||
-           (changed == key_of(Setting::offloaded_checkpoints) && canonical(kept) == key_of(Setting::checkpointing));
+           ((changed == key_of(Setting::offloaded_checkpoints) || changed == key_of(Setting::reentrant_checkpoints)) &&
+            canonical(kept) == key_of(Setting::checkpointing)) ||
+           (kept == "tokenized_path" && changed == key_of(Setting::cutoff));
   }
 
   std::vector<std::string> packages(const Sources& sources) const override { return packages_for(sources); }
 
   std::vector<std::string> keys_to_add(const Sources& sources) const override {
     std::vector<std::string> needed = {"dataset", "output_dir"};
+    if (sources.model->uses_remote_code && Release(sources.stack).asks_before_remote_code())
+      needed.emplace_back("trust_remote_code");
     std::erase_if(needed, [&](const std::string& key) { return Fields(sources.train).has(key); });
+    std::ranges::copy(unexpanded_keys(sources.train), std::back_inserter(needed));
     return needed;
   }
 
-  std::vector<OutputFile> launch_files(const Sources& sources, const std::vector<std::string>& packages,
-                                       const std::string& folder, const Host& host) const override {
-    return plan_folder(sources, keys(), launch_script(sources, packages), folder, host);
+  std::vector<OutputFile> launch_files(const Sources& sources, const std::string& folder,
+                                       const Host& host) const override {
+    return plan_folder(sources, keys(), launch_script(sources), folder, host);
   }
 
  private:
-  TrainerReleases releases() const override { return known_releases(); }
+  const TrainerReleases& releases() const override { return known_releases(); }
 
   void read_own_documents(const Request& request, const ConfigFolder& folder, Sources& sources) const override {
     const Fields train(sources.train);
-    if (train.has("ref_model")) {
-      sources.reference =
-          std::make_shared<ModelSpec>(find_model(train, "ref_model", folder, request.assumed_family, sources.warnings));
+    if (const std::string& key = sources.train.repeated_key();
+        !key.empty() && Release(sources.stack).refuses_repeated_keys()) {
+      train.fail(key, "it is set twice, which LLaMA-Factory refuses; keep one of them");
     }
-    if (const std::optional<Document> adapter = find_adapter(train, folder, sources.warnings)) {
+    if (!is_chat(sources)) find_earlier_work(request, folder, sources);
+    if (train.has("ref_model")) {
+      sources.reference = std::make_shared<ModelSpec>(
+          find_model(train, "ref_model", folder, sources.environment, request.assumed_family, sources.warnings));
+    }
+    if (const std::optional<Document> adapter = find_adapter(train, folder, is_chat(sources), sources.warnings)) {
       sources.others[kAdapter] = *adapter;
     }
     if (const std::optional<Document> section = folder.find_section(train, kAdditionalConfigs)) {
@@ -125,22 +173,41 @@ class LlamaFactory final : public TransformersTrainer {
     }
   }
 
-  // A missing file with the name of one in LLaMA-Factory's examples/deepspeed/ is taken to be that.
+  // A missing file is taken for the stock one of its name, unless its folder is the user's own.
   std::optional<Document> find_deepspeed(const Fields& fields, const char* key, const ConfigFolder& folder,
-                                         Warnings& warnings) const override {
-    const std::string path = fields.is_section(key) ? "" : fields.text(key);
+                                         Sources& sources) const override {
+    const std::filesystem::path path = fields.is_section(key) ? "" : fields.text(key);
+    const std::string place = path.parent_path();
+    const bool is_stock_folder = place.empty() || place.ends_with("examples/deepspeed") || place.ends_with("cache");
     for (const auto& [stage, offloads] : {std::pair{0, false}, {2, false}, {2, true}, {3, false}, {3, true}}) {
       Document stock = stock_deepspeed(stage, offloads);
-      if (std::filesystem::path(path).filename() != stock.source() || folder.find(path)) continue;
-      warnings.push_back(
-          {"stock_deepspeed_assumed", path + " is not here, so LLaMA-Factory's file of that name is assumed"});
+      if (!is_stock_folder || path.filename() != stock.source() || folder.find(path)) continue;
+      if (!Release(sources.stack).stock_files_wait_for_collectives()) stock.set("zero_optimization.overlap_comm", true);
+      sources.warnings.push_back(
+          {"stock_deepspeed_assumed", path.string() + " is not here, so LLaMA-Factory's file of that name is assumed"});
       return stock;
     }
-    return TransformersTrainer::find_deepspeed(fields, key, folder, warnings);
+    return TransformersTrainer::find_deepspeed(fields, key, folder, sources);
   }
 
   PictureLimits picture_limits(const Sources& sources) const override {
     return sources.model->vision ? read_picture_limits(Fields(sources.train)) : PictureLimits();
+  }
+
+  UnseenData unseen_data(const Sources& sources) const override {
+    return {takes_pictures(sources), Fields(sources.train).flag("streaming")};
+  }
+
+  std::vector<std::string> switches() const override {
+    std::vector<std::string> keys = TransformersTrainer::switches();
+    keys.insert(keys.end(), {"enable_liger_kernel", "use_unsloth_gc", "use_reentrant_gc", "trust_remote_code"});
+    return keys;
+  }
+
+  void set_reentry(Sources& sources, bool reenters) const override {
+    if (Fields(sources.train).flag("gradient_checkpointing"))
+      return TransformersTrainer::set_reentry(sources, reenters);
+    sources.train.set("use_reentrant_gc", reenters);
   }
 
   void set_recompute(Sources& sources, Recompute recompute) const override {
@@ -162,14 +229,18 @@ class LlamaFactory final : public TransformersTrainer {
   }
 
   void set_attention(Sources& sources, Attention attention) const override {
-    sources.train.set("flash_attn", attention == Attention::flash ? "fa2" : "sdpa");
+    sources.train.set("flash_attn", attention == Attention::flash  ? "fa2"
+                                    : attention == Attention::sdpa ? "sdpa"
+                                                                   : "disabled");
   }
 
   void concede(Sources& sources, Concession concession) const override {
     switch (concession) {
       case Concession::eight_bit_optimizer: return sources.train.set("optim", "adamw_8bit");
       case Concession::lora: return sources.train.set("finetuning_type", "lora");
-      case Concession::four_bit_weights: return sources.train.set("quantization_bit", 4);
+      case Concession::four_bit_weights:
+        sources.train.erase("quantization_method");  // Its default is bitsandbytes, whose name has changed.
+        return sources.train.set("quantization_bit", 4);
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "support/fields.hpp"
 #include "support/text.hpp"
+#include "trainers/common/model_code.hpp"
 #include "trainers/common/training_arguments.hpp"
 
 namespace memplan::trl {
@@ -18,9 +19,9 @@ std::vector<std::string> read_targets(const Fields& train, const ModelSpec& mode
   if (targets == std::vector<std::string>{"all-linear"}) return {};
   const bool is_pattern = targets.size() == 1 || (!targets.empty() && !train.is_list(kKey));
   if (is_pattern) {
-    train.fail(kKey,
-               "PEFT reads a single text as a pattern, which is not modelled; write all-linear, or a list of two or "
-               "more names");
+    train.fail(
+        kKey,
+        "PEFT reads a single text as a pattern, which is not modelled; all-linear and lists of two or more names are");
   }
   if (!targets.empty()) return targets;
   const std::string_view usual = model.family->ecosystem.peft_targets;
@@ -40,23 +41,15 @@ Lora read_lora(const Fields& train, const ModelSpec& model) {
           .is_dora = train.flag("use_dora")};
 }
 
-Attention read_attention(const Fields& train, const ModelSpec& model) {
+Attention read_attention(const Sources& sources) {
+  const Fields train(sources.train);
+  const ModelSpec& model = *sources.model;
   constexpr const char* kKey = "attn_implementation";
-  if (!train.has(kKey)) return model.attention_kernels.front();
+  if (!train.has(kKey)) return default_attention(sources);
   const auto wanted = choose<Attention>(
       train, kKey, {{"sdpa", Attention::sdpa}, {"eager", Attention::eager}, {"flash_attention_2", Attention::flash}});
-  if (!model.offers(wanted)) train.fail(kKey, fmt::format("not modelled for {} models; use eager", model.family->type));
+  if (!model.offers(wanted)) train.fail(kKey, fmt::format("not modelled for {} models", model.family->type));
   return wanted;
-}
-
-// As a flag, the section is JSON text.
-bool reenters(const Sources& sources) {
-  constexpr const char* kKey = "gradient_checkpointing_kwargs";
-  const Fields train(sources.train);
-  if (!train.has(kKey)) return sources.stack.behaviour.checkpoints_reenter_by_default;
-  const Document section = train.is_section(kKey) ? train.section_as_document(kKey)
-                                                  : Document::parse_json(train.text(kKey), train.describe(kKey));
-  return Fields(section).flag("use_reentrant", true);
 }
 
 Count read_cutoff(const Fields& train) {
@@ -104,17 +97,18 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   // scripts/dpo.py, main, loads a second copy unless there are adapters to turn off.
   if (is_dpo) job.reference = job.tuning == Tuning::lora ? Reference::adapters_off : Reference::copy;
   job.half_precision = read_half_precision(train, sources.hardware.device, true);
-  job.attention = read_attention(train, *sources.model);
+  job.attention = read_attention(sources);
   job.uses_liger = train.flag("use_liger_kernel");
   job.uses_linear_attention_kernels = sources.model->delta_rule() != nullptr &&
                                       sources.stack.behaviour.has_linear_attention_kernels &&
                                       sources.hardware.device.platform == Platform::cuda;
   job.checkpoints = train.flag("gradient_checkpointing", true);
-  job.checkpointing = reenters(sources) ? Checkpointing::reentrant : Checkpointing::non_reentrant;
+  const bool reenters = asks_for_reentry(train).value_or(sources.stack.behaviour.checkpoints_reenter_by_default);
+  job.checkpointing = reenters ? Checkpointing::reentrant : Checkpointing::non_reentrant;
   job.adds_balancing_loss = true;  // if config.json asks for it
   job.cutoff = read_cutoff(train);
   read_batches(train, job, warnings);
-  read_loop(train, sources.stack.behaviour, job);
+  read_loop(sources, job);
   // transformers/trainer.py, Trainer._wrap_model, cannot see that a PEFT model is checkpointed.
   job.parallelism = read_ddp(train, job.tuning == Tuning::lora || !job.checkpoints);
   job.recipe = recipe_for(train, job);

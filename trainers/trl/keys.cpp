@@ -8,11 +8,11 @@
 namespace memplan::trl {
 namespace {
 
-constexpr const char* kFile = "trl/keys.tsv";
+constexpr const char* kFolder = "trl";
 
 // The first key that only this command takes; empty if there is none.
 std::string key_of_command(const std::string& command, const Fields& train) {
-  const KeyTable own({command}, kFile);
+  const KeyTable own({command}, kFolder);
   for (const std::string& key : train.keys()) {
     if (own.knows(key)) return key;
   }
@@ -24,7 +24,7 @@ std::string key_of_command(const std::string& command, const Fields& train) {
 }  // namespace
 
 const KeyTable& train_keys() {
-  static const KeyTable kKeys({"train", "sft", "dpo"}, kFile);
+  static const KeyTable kKeys({"train", "sft", "dpo"}, kFolder);
   return kKeys;
 }
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "trainers/common/launch_files.hpp"
+#include "trainers/common/launch_script.hpp"
 #include "trainers/trl/keys.hpp"
 
 namespace memplan::trl {
@@ -15,22 +16,16 @@ Program running(const std::string& command, const char* suffix, std::size_t argu
   if (command != "sft" && command != "dpo") {
     throw InputError(fmt::format("trl {}: only `trl sft` and `trl dpo` are modelled", command));
   }
-  return {.arguments = arguments, .command = command + suffix, .config_flag = "config"};
+  return {.arguments = arguments, .command = command + suffix, .config_flag = "config", .is_launcher = *suffix == '\0'};
 }
 
 }  // namespace
 
 std::optional<Program> find_cli(std::span<const std::string> words) {
-  for (std::size_t i = 0; i < words.size(); ++i) {
-    const std::filesystem::path word(words[i]);
-    if (word.filename() == "trl" || word == "trl.cli") {
-      return running(i + 1 < words.size() ? words[i + 1] : "", "", i + 2);
-    }
-    if (words[i].starts_with("trl.scripts.")) return running(word.extension().string().substr(1), ".py", i + 1);
-    if (word.extension() != ".py") continue;
-    if (!word.parent_path().string().ends_with("trl/scripts")) break;
-    return running(word.stem(), ".py", i + 1);
-  }
+  const std::filesystem::path program(words.front());
+  if (program.filename() == "trl" || words.front().ends_with("trl/cli.py"))
+    return running(words.size() > 1 ? words[1] : "", "", 2);
+  if (program.parent_path().string().ends_with("trl/scripts")) return running(program.stem(), ".py", 1);
   return std::nullopt;
 }
 
@@ -47,11 +42,10 @@ void take_launcher_keys(Document& train, Request& request) {
     train.erase(key);
   }
   if (request.accelerate.empty()) request.accelerate = keys.text("accelerate_config");
-  if (keys.has("num_processes") && !request.counts_devices) {
-    request.devices = keys.count("num_processes", 1, {1, kMostRanks});
-    request.counts_devices = true;
+  for (const char* key : {"num_processes", "num_machines"}) {
+    if (keys.has(key))
+      request.accelerate_flags.push_back(fmt::format("{}={}", key, keys.count(key, 1, {1, kMostRanks})));
   }
-  if (keys.has("num_machines") && !request.nodes) request.nodes = keys.count("num_machines", 1, {1, kMostRanks});
 }
 
 // trl/accelerate_configs/, as far as memory depends on them.
@@ -78,8 +72,7 @@ std::optional<Document> stock_accelerate(const std::string& name) {
 
 // `trl dpo` drops accelerate's arguments, so the script goes to accelerate itself. That always gets a config, since it
 // would otherwise take the user's default one.
-std::vector<OutputFile> files_of(Sources sources, const std::vector<std::string>& packages, const std::string& folder,
-                                 const Host& host) {
+std::vector<OutputFile> files_of(Sources sources, const std::string& folder, const Host& host) {
   const Cluster& cluster = sources.hardware;
   if (!sources.accelerate) {
     const bool is_distributed = cluster.ranks > 1 || sources.deepspeed;
@@ -87,10 +80,8 @@ std::vector<OutputFile> files_of(Sources sources, const std::vector<std::string>
     sources.accelerate =
         Document({{"compute_environment", "LOCAL_MACHINE"}, {"distributed_type", kind}}, "accelerate.yaml");
   }
-  std::string script = script_opening(cluster, packages);
-  if (cluster.ranks == 1) script += export_of_one_device(cluster.device.platform);
-  script += exports_of(sources.environment) + R"(exec accelerate launch --config_file "$here/accelerate.yaml")" +
-            accelerate_node_flags(cluster) + " -m trl.scripts." + sources.command + R"( --config "$here/train.yaml")";
+  std::string script = script_preamble(sources, {}) + accelerate_command(cluster) + " -m trl.scripts." +
+                       sources.command + R"( --config "$here/train.yaml")";
   // The folder then still works once it has been copied to another machine.
   if (sources.deepspeed) script += R"( --deepspeed "$here/ds_config.json")";
   return plan_folder(sources, train_keys(), script + " \"$@\"\n", folder, host);

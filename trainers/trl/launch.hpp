@@ -21,7 +21,6 @@ void take_launcher_keys(Document& train, Request& request);
 // One of the configs that `--accelerate_config` knows by name.
 std::optional<Document> stock_accelerate(const std::string& name);
 
-std::vector<OutputFile> files_of(Sources sources, const std::vector<std::string>& packages, const std::string& folder,
-                                 const Host& host);
+std::vector<OutputFile> files_of(Sources sources, const std::string& folder, const Host& host);
 
 }  // namespace memplan::trl

@@ -11,16 +11,11 @@ namespace {
 
 void refuse_for_deepspeed(const Fields& train, const Scenario& scenario) {
   const Job& job = scenario.job;
-  if (job.ranks_per_model() > 1) train.fail("deepspeed", "tensor_parallel is not modelled under TRL; use ZeRO alone");
+  if (job.ranks_per_model() > 1) train.fail("deepspeed", "tensor_parallel is not modelled under TRL");
   if (job.zero_stage() == 3 && scenario.model.experts() && !scenario.stack.behaviour.lists_experts_as_leaves) {
     train.fail("deepspeed",
                "neither TRL nor this DeepSpeed tells ZeRO-3 to gather this model's experts together, so it hangs; use "
                "stage 2");
-  }
-  if (zero3_releases_frozen_weights_early(scenario, job.tuning == Tuning::lora)) {
-    train.fail("gradient_checkpointing_kwargs",
-               "ZeRO-3 releases frozen weights before PyTorch has checked them, which raises CheckpointError; set it "
-               "to {use_reentrant: true}");
   }
 }
 
@@ -49,13 +44,12 @@ void refuse_inputs(const Sources& sources) {
                                                  : model.uses_remote_code ? "remote code"
                                                                           : "quantized weights"));
   }
-  if (sources.media.describes_pictures()) {
+  if (sources.media.asks_for_pictures()) {
     throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
   }
   if (const std::string path = train.text("chat_template_path");
       !path.empty() && !path.ends_with(".jinja") && !path.ends_with(".j2")) {
-    train.fail("chat_template_path",
-               "another model's template resizes the vocabulary, which is not modelled; name a .jinja file");
+    train.fail("chat_template_path", "another model's template resizes the vocabulary, which is not modelled");
   }
   for (const std::string& loss : train.list("loss_type")) {
     if (loss == "dft" || loss == "sft") train.fail("loss_type", loss + " is not modelled");
@@ -80,7 +74,7 @@ void refuse_combinations(const Fields& train, const Scenario& scenario) {
   }
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario);
   if (job.fsdp() && (job.is<Dpo>() || job.lora.is_dora || !job.lora.whole_modules.empty())) {
-    throw InputError("FSDP is not modelled under TRL with dpo, use_dora or lora_modules_to_save; use DeepSpeed");
+    throw InputError("FSDP is not modelled under TRL with dpo, use_dora or lora_modules_to_save");
   }
   refuse_for_back_end(train, scenario);
 }

@@ -3,13 +3,17 @@
 #include <fmt/format.h>
 
 #include "support/fields.hpp"
+#include "trainers/common/back_end_hazards.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/common/hardware.hpp"
 #include "trainers/common/lengths.hpp"
+#include "trainers/common/model_code.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/scenario.hpp"
+#include "trainers/common/start_hazards.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/trl/job.hpp"
+#include "trainers/trl/keys.hpp"
 #include "trainers/trl/refusals.hpp"
 
 namespace memplan::trl {
@@ -48,25 +52,23 @@ Sources with_own_variables(Sources sources) {
   return sources;
 }
 
-void warn_of_crashes(Scenario& scenario) {
+void add_hazards(const Sources& sources, Scenario& scenario) {
+  add_start_hazards(sources, train_keys(), scenario);
+  add_back_end_hazards(sources, scenario.job.tuning == Tuning::lora, true, scenario);
   if (scenario.job.is<Dpo>() && scenario.stack.is_at_least("transformers", {5})) {
-    scenario.warnings.push_back(
+    scenario.hazards.push_back(
         {"trl_dpo_needs_transformers_4",
          "`trl dpo` 0.24 stops with an AttributeError on transformers 5; use transformers 4.57"});
   }
-  if (scenario.cluster.ranks > 1 && searches_under_reentry(scenario.job)) {
-    scenario.warnings.push_back({"ddp_reentrant_checkpoints",
-                                 "DDP searches for unused parameters, which fails under reentrant checkpointing; set "
-                                 "ddp_find_unused_parameters: false"});
-  }
+}
+
+std::vector<std::string> keys_that_matter(const Job& job) {
+  std::vector<std::string> keys = {"use_peft", "max_length", "dtype", "attn_implementation"};
+  if (job.tuning == Tuning::lora) keys.insert(keys.end(), {"lora_r", "lora_target_modules"});
+  return keys;
 }
 
 }  // namespace
-
-bool searches_under_reentry(const Job& job) {
-  return job.data_parallel() != nullptr && job.data_parallel()->finds_unused && job.checkpoints &&
-         job.checkpointing == Checkpointing::reentrant;
-}
 
 Scenario read_scenario(const Sources& sources) {
   const Fields train(sources.train);
@@ -91,8 +93,9 @@ Scenario read_scenario(const Sources& sources) {
                                                           : nullptr;
   apply_dataset(sources, {.streaming_key = streaming}, scenario);
   refuse_combinations(train, scenario);
-  warn_of_crashes(scenario);
-  warn_of_remote_code(train, scenario);
+  refuse_remote_code(train, scenario, train.flag("trust_remote_code"));
+  add_hazards(sources, scenario);
+  scenario.assumed = defaulted_keys(train, job, keys_that_matter(job));
   apply_environment(with_own_variables(sources), {}, scenario);
   warn_of_assumed_memory(scenario.cluster.device, scenario.warnings);
   return scenario;

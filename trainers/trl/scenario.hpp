@@ -11,7 +11,4 @@ inline constexpr const char* kWeights = "weights";  // among the other documents
 // What the documents mean to TRL.
 Scenario read_scenario(const Sources& sources);
 
-// DDP's search for unused parameters then meets each adapter twice, and raises an error.
-bool searches_under_reentry(const Job& job);
-
 }  // namespace memplan::trl

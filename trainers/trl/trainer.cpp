@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "support/text.hpp"
+#include "trainers/common/argument_types.hpp"
 #include "trainers/common/back_end_edits.hpp"
+#include "trainers/common/launch_files.hpp"
 #include "trainers/common/weights.hpp"
 #include "trainers/trl/keys.hpp"
 #include "trainers/trl/launch.hpp"
@@ -29,7 +31,9 @@ class Trl final : public TransformersTrainer {
     if (request.command.empty()) launched.command = command;
     take_launcher_keys(train, launched);
     launched.command = command;
-    return TransformersTrainer::read(launched, train, {}, host);
+    Sources sources = TransformersTrainer::read(launched, with_parsed_text(train, keys()), {}, host);
+    sources.old_names = old_names_in(config, overrides);
+    return sources;
   }
 
   Sources apply(Sources sources, const Settings& settings) const override {
@@ -44,9 +48,7 @@ class Trl final : public TransformersTrainer {
     };
     spell_out("use_peft", false);
     job.is<Dpo>() ? spell_out("beta", 0.1) : spell_out("dataset_text_field", "text");
-    if (sources.hardware.ranks > 1 && searches_under_reentry(job)) {
-      sources.train.set("ddp_find_unused_parameters", false);
-    }
+
     let_trainer_size_batches(sources);
     if (!job.fsdp()) sources.accelerate.reset();  // The plan names its DeepSpeed file in the training config.
     return sources;
@@ -88,25 +90,31 @@ class Trl final : public TransformersTrainer {
 
   std::vector<std::string> keys_to_add(const Sources& sources) const override {
     const Fields train(sources.train);
-    return train.has("dataset_name") || train.has("datasets") ? std::vector<std::string>()
-                                                              : std::vector<std::string>{"dataset_name"};
+    std::vector<std::string> needed = unexpanded_keys(sources.train);
+    if (!train.has("dataset_name") && !train.has("datasets")) needed.emplace_back("dataset_name");
+    return needed;
   }
 
-  std::vector<OutputFile> launch_files(const Sources& sources, const std::vector<std::string>& packages,
-                                       const std::string& folder, const Host& host) const override {
-    return files_of(sources, packages, folder, host);
+  std::vector<OutputFile> launch_files(const Sources& sources, const std::string& folder,
+                                       const Host& host) const override {
+    return files_of(sources, folder, host);
   }
 
  private:
-  TrainerReleases releases() const override {
-    return {.library = "trl",
-            .current_beside = [](const std::string&) { return std::string("0.24"); },
-            .usual_transformers = "4.57.1",
-            .traced = {"0.24"}};
+  const TrainerReleases& releases() const override {
+    static const TrainerReleases kReleases("trl", {"0.24"});
+    return kReleases;
   }
 
-  void read_own_documents(const Request& request, const ConfigFolder& folder, Sources& sources) const override {
-    if (lowercase(request.stack).find("trl=") == std::string::npos) {
+  bool launches_with_accelerate() const override { return true; }
+
+  UnseenData unseen_data(const Sources& sources) const override {
+    const Fields train(sources.train);
+    return {.is_streamed = train.flag("dataset_streaming") || train.flag("streaming")};
+  }
+
+  void read_own_documents(const Request& /*request*/, const ConfigFolder& folder, Sources& sources) const override {
+    if (!sources.stack.known.contains("trl")) {
       sources.warnings.push_back(
           {"trainer_version_assumed",
            "TRL is taken to be 0.24, the only release that is modelled; others need more or less memory"});
@@ -127,7 +135,9 @@ class Trl final : public TransformersTrainer {
   }
 
   void set_attention(Sources& sources, Attention attention) const override {
-    sources.train.set("attn_implementation", attention == Attention::flash ? "flash_attention_2" : "sdpa");
+    sources.train.set("attn_implementation", attention == Attention::flash  ? "flash_attention_2"
+                                             : attention == Attention::sdpa ? "sdpa"
+                                                                            : "eager");
   }
 
   void concede(Sources& sources, Concession concession) const override {

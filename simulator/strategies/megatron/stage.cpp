@@ -14,7 +14,7 @@ bool is_expert(const Parameter& parameter) { return parameter.name.find(".expert
 }  // namespace
 
 // The flat buffers are those of distributed/param_and_grad_buffer.py, _ParamAndGradBuffer.
-MegatronStage::MegatronStage(const Scenario& scenario, Count stage)
+MegatronStage::MegatronStage(const Scenario& scenario, Count stage, bool has_busiest_experts)
     : scenario_(scenario), config_(*scenario.job.megatron()), dtype_(scenario.job.half_precision.value()) {
   const ParallelLayout& layout = config_.layout;
   dense_.ranks = scenario.cluster.ranks / (layout.pipeline * layout.tensor);
@@ -24,6 +24,7 @@ MegatronStage::MegatronStage(const Scenario& scenario, Count stage)
   for (Count chunk = 0; chunk < layout.chunks; ++chunk) {
     ModelSpec& spec = specs_.emplace_back(megatron_chunk(scenario.model, layout, chunk * layout.pipeline + stage));
     spec.dtype = dtype_;
+    if (has_busiest_experts) spec.share.experts_load = config_.experts_load;
     load(chunks_.emplace_back(scenario, spec, scenario.job));
   }
   const Count numel = dense_.numel + experts_.numel;

@@ -13,7 +13,7 @@ namespace memplan {
 // DistributedOptimizer (optimizer/distrib_optimizer.py).
 class MegatronStage final : public Hooks {
  public:
-  MegatronStage(const Scenario& scenario, Count stage);
+  MegatronStage(const Scenario& scenario, Count stage, bool has_busiest_experts);
 
   const TunedModel& chunk(Count index) const { return chunks_[index]; }
   void backward(Count chunk, const Tensor& output, const Tensor& gradient);

@@ -1,0 +1,123 @@
+#include "trainers/common/back_end_hazards.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "model_specs/job/trainer.hpp"
+#include "support/fields.hpp"
+#include "support/text.hpp"
+
+namespace memplan {
+namespace {
+
+constexpr const char* kSearch = "ddp_reentrant_checkpoints";
+constexpr const char* kUnits = "fsdp_layer_class";
+constexpr const char* kScaler = "fsdp_fused_scaler";
+constexpr const char* kUnitsKey = "transformer_layer_cls_to_wrap";
+
+bool names_units(const Sources& sources) {
+  return (sources.fsdp_config && Fields(*sources.fsdp_config).has(kUnitsKey)) ||
+         (sources.accelerate &&
+          Fields(*sources.accelerate).section("fsdp_config").has(std::string("fsdp_") + kUnitsKey));
+}
+
+void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenario) {
+  const Job& job = scenario.job;
+  const Stack& stack = scenario.stack;
+  // accelerate's utils/dataclasses.py, FullyShardedDataParallelPlugin.set_auto_wrap_policy, looks for each class of
+  // `_no_split_modules`.
+  const Ecosystem& family = scenario.model.family->ecosystem;
+  if (fsdp.wrapping == Fsdp::Wrapping::by_layer && !stack.is_at_least("transformers", family.names_its_units_since) &&
+      !names_units(sources)) {
+    scenario.hazards.push_back(
+        {kUnits, fmt::format("this model names a class of layer that it does not have, so accelerate stops; set "
+                             "fsdp_{}: {}",
+                             kUnitsKey, family.fsdp_units)});
+  }
+  // torch/optim/adam.py, _fused_adam, does not take the shape of ShardedGradScaler's `found_inf`.
+  if (fsdp.version == 1 && job.half_precision == DType::fp16 && job.optimizer == OptimizerKind::fused_adamw) {
+    scenario.hazards.push_back(
+        {kScaler, "under FSDP 1 and fp16, the fused AdamW fails at its first step; set optim: adamw_torch"});
+  }
+  const auto stop = [&](const char* message) { scenario.hazards.push_back({"fsdp_setup_fails", message}); };
+  // torch/distributed/fsdp/_init_utils.py, _init_process_group_state.
+  if (fsdp.is_hybrid && fsdp.wrapping == Fsdp::Wrapping::none)
+    stop("hybrid sharding needs a wrapping policy; wrap the layers");
+  if (fsdp.version == 1 || !fsdp.fills_from_rank0) return;
+  // accelerate's utils/fsdp_utils.py, fsdp2_prepare_model and fsdp2_load_full_state_dict.
+  if (fsdp.offloads && !stack.is_at_least("accelerate", {1, 13})) {
+    stop("FSDP 2 cannot offload together with cpu_ram_efficient_loading before accelerate 1.13; use FSDP 1");
+  }
+  if (const ExpertsSpec* experts = scenario.model.experts();
+      experts && experts->router == ExpertsSpec::Router::fp32_sigmoid) {
+    stop("under FSDP 2, cpu_ram_efficient_loading fails on the buffer of this model's routers; use FSDP 1");
+  }
+}
+
+// Of modules that train as copies beside the adapters.
+void add_copied_module_hazards(Scenario& scenario) {
+  const Job& job = scenario.job;
+  const Stack& stack = scenario.stack;
+  const auto stop = [&](const char* cause) {
+    scenario.hazards.push_back(
+        {"zero3_copied_modules", fmt::format("with {}, {}", scenario.key_of(Setting::whole_modules), cause)});
+  };
+  const auto is_embedding = [&](const std::string& name) { return name.ends_with(scenario.model.names.embedding); };
+  // deepspeed/runtime/zero/parameter_offload.py, _register_deepspeed_module.
+  if (stack.is_at_least("deepspeed", {0, 18, 4}) && stack.behaviour.peft_shares_backward_hooks &&
+      !std::ranges::all_of(job.lora.whole_modules, is_embedding)) {
+    stop("this ZeRO-3 takes a copy's backward hooks for its wrapper's; use DeepSpeed 0.19.3 or later, or ZeRO-2");
+  }
+  // deepspeed/runtime/zero/stage3.py, _create_fp16_partitions_with_defragmentation.
+  if (stack.is_at_least("deepspeed", {0, 20}) && job.deepspeed()->parameter_offload && job.half_precision &&
+      !job.lora.whole_modules.empty()) {
+    stop("what trains is in two dtypes, which DeepSpeed 0.20 refuses under offload_param");
+  }
+}
+
+}  // namespace
+
+void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weights, bool search_fails,
+                          Scenario& scenario) {
+  const Job& job = scenario.job;
+  const bool reenters = job.checkpointing != Checkpointing::non_reentrant;
+  const std::string reentry_key = scenario.key_of(Setting::reentrant_checkpoints);
+  if (job.zero_stage() == 3 && job.checkpoints && !reenters && layers_have_frozen_weights &&
+      !scenario.stack.behaviour.holds_recomputed_frozen_weights) {
+    scenario.hazards.push_back(
+        {"zero3_checkpoint_error",
+         "before DeepSpeed 0.19.3, ZeRO-3 releases frozen weights before PyTorch has checked them, which "
+         "raises CheckpointError; make the checkpoints reentrant with " +
+             reentry_key});
+  }
+  if (search_fails && scenario.cluster.ranks > 1 && job.data_parallel() && job.data_parallel()->finds_unused &&
+      job.checkpoints && reenters) {
+    scenario.hazards.push_back(
+        {kSearch, "DDP searches for unused parameters, which fails under reentrant checkpointing; " +
+                      (job.is<RewardModelling>() ? "use DeepSpeed, or turn " + reentry_key + " off"
+                                                 : "set ddp_find_unused_parameters: false")});
+  }
+  if (job.fsdp()) add_fsdp_hazards(sources, *job.fsdp(), scenario);
+  if (job.zero_stage() == 3) add_copied_module_hazards(scenario);
+}
+
+void mend_back_end_hazard(const std::string& id, Sources& sources) {
+  // A reward model's unused head needs the search.
+  if (id == kSearch && !resolve(sources).job.is<RewardModelling>())
+    sources.train.set("ddp_find_unused_parameters", false);
+  if (id == kScaler) sources.train.set("optim", "adamw_torch");
+  if (id != kUnits) return;
+  const std::string units(sources.model->family->ecosystem.fsdp_units);
+  if (sources.accelerate) {
+    sources.accelerate->merge(std::string("fsdp_config.fsdp_") + kUnitsKey, units);
+    return;
+  }
+  Document config = sources.fsdp_config.value_or(Document());
+  config.set(kUnitsKey, split(units, ','));
+  sources.train.set("fsdp_config", config.root());
+  sources.fsdp_config = config;
+}
+
+}  // namespace memplan

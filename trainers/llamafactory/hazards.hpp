@@ -1,0 +1,11 @@
+#pragma once
+
+#include "model_specs/job/scenario.hpp"
+#include "model_specs/job/sources.hpp"
+
+namespace memplan::llamafactory {
+
+// The ways in which a job dies under LLaMA-Factory although its memory holds.
+void add_hazards(const Sources& sources, Scenario& scenario);
+
+}  // namespace memplan::llamafactory
