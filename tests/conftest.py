@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -15,7 +16,7 @@ class Program:
         return subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=self.folder, timeout=120)
 
     def json(self, *arguments):
-        run = self.run(*arguments, "--json")
+        run = self.run(arguments[0], "--json", *arguments[1:])
         assert run.returncode in (0, 1), run.stderr
         return json.loads(run.stdout)
 
@@ -37,8 +38,9 @@ def no_hub(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_ENDPOINT"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "USE_")) and name not in ("HF_HUB_OFFLINE", "HF_HOME"):
+            monkeypatch.delenv(name)
 
 
 @pytest.fixture

@@ -1,0 +1,129 @@
+"""A pasted command means what it does to a shell, and to its launcher."""
+
+import pytest
+
+from tests.jobs import A100, H200, TRACED, deepspeed, warning_ids, write_job, write_model
+
+CLI = "llamafactory-cli train job.yaml"
+FLAGS = "--stage sft --model_name_or_path Qwen3-0.6B --bf16 --per_device_train_batch_size 1"
+FOUR = "CUDA_VISIBLE_DEVICES=0,1,2,3"
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks"),
+    [
+        (f"export {FOUR} && {CLI}", 4),
+        (f"{FOUR}; {CLI}", 1),
+        (f"{FOUR}; export CUDA_VISIBLE_DEVICES\n{CLI}", 4),
+        (f"export {FOUR}; unset CUDA_VISIBLE_DEVICES; {CLI}", 1),
+        (f"{CLI}; export {FOUR}", 1),
+        (f'GPUS="0,1"; nohup env CUDA_VISIBLE_DEVICES=${{GPUS}} {CLI} >log 2>&1 &', 2),
+        (f"conda activate lf && {FOUR} time {CLI} 2>&1 | tee log  # CUDA_VISIBLE_DEVICES=0", 4),
+        (f"{FOUR} NPROC_PER_NODE=2 NNODES=3 {CLI}", 6),
+        (f"CUDA_VISIBLE_DEVICES=0 NNODES=3 {CLI}", 1),
+        (f"{FOUR} torchrun src/train.py job.yaml", 1),
+        (f"{FOUR} torchrun --nproc_per_node gpu src/train.py job.yaml", 4),
+        ("NPROC_PER_NODE=8 python -m torch.distributed.run --nnode 2 --nproc 3 src/train.py job.yaml", 6),
+        (f"{FOUR} deepspeed src/train.py {FLAGS}", 4),
+        (f"CUDA_VISIBLE_DEVICES=0 deepspeed --num_gpus 8 src/train.py {FLAGS}", 8),
+        (f"deepspeed -i a:0,1@b:2,3 src/train.py {FLAGS}", 4),
+        (f"{FOUR} accelerate launch src/train.py job.yaml", 4),
+        (f"{FOUR} accelerate launch --config_file two.yaml src/train.py job.yaml", 2),
+        (f"{FOUR} accelerate launch --config_file two.yaml --num_processes 3 src/train.py job.yaml", 3),
+        (f"{FOUR} accelerate launch --config_file alone.yaml src/train.py job.yaml", 1),
+        (f"{FOUR} trl sft --model_name_or_path Qwen3-0.6B --num_processes 2", 2),
+    ],
+)
+def test_the_launcher_decides_the_ranks(memplan, line, ranks):
+    write_job(memplan, "Qwen3-0.6B")
+    memplan.write("two.yaml", "distributed_type: MULTI_GPU\nnum_processes: 2\n")
+    memplan.write("alone.yaml", "distributed_type: 'NO'\nnum_processes: 2\n")
+    assert memplan.json("check", *H200, "--", line)["devices"] == ranks
+
+
+def test_accelerate_reads_its_default_config(memplan):
+    write_job(memplan, "Qwen3-0.6B")
+    config = "distributed_type: DEEPSPEED\nnum_processes: 3\ndeepspeed_config: {zero_stage: 2}\n"
+    memplan.write("hf/accelerate/default_config.yaml", config)
+    report = memplan.json("check", *H200, "--", "accelerate launch src/train.py job.yaml")
+    assert (report["devices"], report["job"]["backend"]) == (3, "deepspeed")
+    assert memplan.json("check", *H200, "--", CLI)["devices"] == 1
+
+
+def test_only_llamafactory_cli_expands_segments(memplan):
+    def peak(line):
+        write_job(memplan, "Qwen3-0.6B", cutoff_len=4096)
+        return memplan.json("check", *A100, "--", line)["peak"]
+
+    fixed = peak(f"{FOUR} OPTIM_TORCH=0 {CLI}")
+    for launcher in ("torchrun --nproc_per_node 4", "accelerate launch", "deepspeed --no_local_rank"):
+        assert peak(f"{FOUR} {launcher} src/train.py job.yaml") == fixed
+    expanded = peak(f"{FOUR} OPTIM_TORCH=0 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True {CLI}")
+    assert peak(f"{FOUR} {CLI}") == expanded != fixed
+
+
+def test_quotes_comments_and_variables_mean_what_they_do_in_a_shell(memplan):
+    line = f"""MORE="--lora_rank 16 --cutoff_len 1_000"; llamafactory-cli train {FLAGS} $MORE --output_dir $OUT \\
+        --lora_target='q_proj,'"v_proj" --run_name 'a #1' #--cutoff_len 9000"""
+    report = memplan.json("check", *H200, "--", line)
+    adapters = 28 * 16 * ((1024 + 2048) + (1024 + 1024))
+    assert (report["job"]["max_length"], report["parameters"]["trainable"]) == (1000, adapters)
+
+
+def test_paths_start_in_the_folder_that_the_command_changes_to(memplan):
+    write_model(memplan, "work/model")
+    memplan.write("work/runs/job.yaml", "model_name_or_path: model\nstage: sft\n")
+    report = memplan.json("check", *H200, "--", "cd work && llamafactory-cli train runs/job.yaml")
+    assert report["model"]["source"] == "work/model/config.json"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"llamafactory-cli train {FLAGS} --output_dir x $EXTRA", "$EXTRA"),
+        (f"llamafactory-cli train {FLAGS} --report_to none $EXTRA", "$EXTRA"),
+        (f"llamafactory-cli train {FLAGS} --cutoff_len 512 1024", "1024"),
+        (f"llamafactory-cli train {FLAGS} -cutoff_len 512", "-cutoff_len"),
+        (f"llamafactory-cli train {FLAGS} \\ \n --cutoff_len 512", "backslash"),
+        (f"llamafactory-cli train {FLAGS}\n --cutoff_len 512", "second command"),
+        (f"llamafactory-cli train {FLAGS} --run_name 'x", "quote"),
+        (f"llamafactory-cli train {FLAGS} --fp16 ture", "true or false"),
+        (f"{CLI} --cutoff_len 512", "cutoff_len=VALUE"),
+        (f"{CLI} && {CLI}", "second command"),
+        (f"source env.sh; {CLI}", "env.sh"),
+        (f"srun {CLI}", "srun"),
+        ("bash train.sh", "bash"),
+        (f"CUDA_VISIBLE_DEVICES=$GPUS {CLI}", "--devices"),
+        (f"PYTORCH_CUDA_ALLOC_CONF=$CONF {CLI}", "only your shell"),
+        (f"CUDA_VISIBLE_DEVICES=-1 {CLI}", "CUDA_VISIBLE_DEVICES"),
+        (f"NNODES=2 {CLI}", "--devices"),
+        (f"{FOUR} torchrun --nproc_per_node 8 src/train.py job.yaml", "only 4"),
+        (f"{FOUR} python src/train.py job.yaml", "several devices"),
+        (f"deepspeed --hostfile hosts src/train.py {FLAGS}", "--devices"),
+        ("accelerate launch --use_fsdp src/train.py job.yaml", "--use_fsdp"),
+        ("accelerate launch --dynamo_backend inductor src/train.py job.yaml", "torch.compile"),
+        ("A=xxxxxxxx; " + "A=$A$A$A$A; " * 30 + CLI, "longer than"),
+    ],
+)
+def test_no_word_is_dropped(memplan, line, cause):
+    write_job(memplan, "Qwen3-0.6B")
+    assert cause in memplan.error("check", *H200, "--", line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "deepspeed --num_gpus 2 src/train.py job.yaml",
+        f"CUDA_VISIBLE_DEVICES=0 {CLI}",
+        "python src/train.py job.yaml",
+        "FORCE_TORCHRUN=1 llamafactory-cli train job.json",
+    ],
+)
+def test_a_command_that_does_not_start_is_a_crash_that_a_plan_mends(memplan, line):
+    write_job(memplan, "Qwen3-0.6B", deepspeed=deepspeed(stage=2))
+    memplan.write("job.json", {"model_name_or_path": "Qwen3-0.6B", "stage": "sft", "bf16": True})
+    report = memplan.json("check", *H200, *TRACED, "--", line)
+    assert (report["verdict"], warning_ids(report)) == ("crash", ["launch_fails"])
+    assert (
+        memplan.json("plan", "--goal", "change", *H200, *TRACED, "--", line)["plans"][0]["report"]["verdict"] == "fits"
+    )
