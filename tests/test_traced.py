@@ -4,7 +4,7 @@ from tests.jobs import A100, LORA, warning_ids
 from validation import margin
 from validation.cases import HELD_OUT_RUNS, read_cases, recorded_cases
 from validation.compare import TOLERANCE, check, errors, options_for, real_readings
-from validation.stack import other_stacks
+from validation.stack import named_stacks
 
 CASES = recorded_cases()
 # The most that each figure may be off by. See docs/accuracy.md.
@@ -40,6 +40,12 @@ def test_a_real_run_is_within_the_margin(case):
     for reading in readings:
         assert reading.real - reading.simulated <= report["margin_bytes"], reading.meter
         assert reading.simulated == pytest.approx(reading.real, rel=0.02 if reading.meter == "allocated_bytes" else 0.1)
+
+
+def test_every_recorded_case_names_its_whole_stack():
+    libraries = {"transformers", "torch", "deepspeed", "peft", "accelerate", "liger-kernel"}
+    for case in CASES:
+        assert case["stack"].keys() >= libraries | {case.get("trainer", "llamafactory")}, case["id"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +92,7 @@ def test_held_out_runs_pass_the_margin_no_further_than_is_known(held_out, cuda_m
 
 
 def test_only_stacks_that_were_not_traced_get_a_warning(memplan):
-    for versions in other_stacks().values():
+    for versions in named_stacks().values():
         assert warning_ids(memplan.json("check", LORA, *options_for({"devices": 1, "stack": versions}))) == []
     report = memplan.json("check", LORA, *A100, "--stack", "transformers==4.49.0.dev0")
     assert (warning_ids(report), report["stack"]["torch"]) == (["stack_not_traced"], "2.6")

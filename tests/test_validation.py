@@ -49,12 +49,13 @@ def test_the_accuracy_tables_are_current():
 
 @pytest.mark.parametrize(
     ("packages", "libraries"),
-    [([], []), (["deepspeed", "liger-kernel"], ["liger", "triton"]), (["bitsandbytes"], ["bitsandbytes"])],
+    [([], []), (["deepspeed", "liger-kernel"], ["liger-kernel-0.8.7", "triton"]), (["bitsandbytes"], ["bitsandbytes"])],
 )
 def test_the_parsers_get_the_packages_that_a_plan_adds(monkeypatch, tmp_path, packages, libraries):
     given = []
     monkeypatch.setattr(stack, "run_module", lambda module, arguments, case, log: given.append(case))
-    trial.parse_plan(trial.WrittenPlan(tmp_path, {"packages": packages}), {"train": {}, "devices": 1}, tmp_path / "log")
+    case = {"train": {}, "devices": 1, "stack": stack.named_stacks()["5.6"]}
+    trial.parse_plan(trial.WrittenPlan(tmp_path, {"packages": packages}), case, tmp_path / "log")
     assert stack.optional_libraries(*given) == libraries
 
 

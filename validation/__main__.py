@@ -27,7 +27,7 @@ def seed_of(options: argparse.Namespace) -> int:
 def draw_case(options: argparse.Namespace, seed: int, number: int) -> Case:
     if options.trl:
         return draw_trl_job(seed, number)
-    return draw_fsdp_job(seed, number) if options.fsdp else draw_job(seed, number, options.stack)
+    return (draw_fsdp_job if options.fsdp else draw_job)(seed, number, options.stack)
 
 
 def trl_keys(command: str) -> Case:
@@ -50,6 +50,7 @@ def run_plans(options: argparse.Namespace) -> bool:
 
 def run_parse(options: argparse.Namespace) -> bool:
     case = {"devices": options.devices, "train": yaml.safe_load((options.folder / "train.yaml").read_text())}
+    case["stack"] = stack.named_stacks()[options.stack]
     if options.trl:
         case |= trl_keys(options.trl)
     with tempfile.TemporaryDirectory() as scratch:
@@ -70,7 +71,7 @@ def case_to_diff(options: argparse.Namespace, folder: Path) -> tuple[Case, Path]
     if options.tokens is None:
         raise stack.StackError(f"{options.job} is no recorded case; a config needs --tokens")
     config = Path(options.job)
-    case = {"devices": options.devices, "tokens": options.tokens, "stack": stack.other_stacks().get(options.stack)}
+    case = {"devices": options.devices, "tokens": options.tokens, "stack": stack.named_stacks()[options.stack]}
     case |= {"train": yaml.safe_load(config.read_text()), "image": options.image}
     if options.linear_attention_kernels:
         case["kernels"] = LINEAR_ATTENTION_KERNELS
@@ -109,6 +110,11 @@ def run_speed(_: argparse.Namespace) -> bool:
     return True
 
 
+def add_stack_option(command: argparse.ArgumentParser) -> None:
+    text = "a row of stacks.tsv (default: %(default)s); TRL's jobs have their own"
+    command.add_argument("--stack", choices=stack.named_stacks(), default=stack.DEFAULT_STACK, help=text)
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m validation", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -116,8 +122,8 @@ def parse() -> argparse.Namespace:
     command = commands.add_parser("random", help="trace random jobs, compare, and parse their plans")
     command.add_argument("--seed", type=int, help="default: a new one")
     command.add_argument("--count", type=int, default=100)
+    add_stack_option(command)
     kind = command.add_mutually_exclusive_group()
-    kind.add_argument("--stack", choices=stack.other_stacks())
     kind.add_argument("--fsdp", action="store_true", help="draw FSDP jobs, whose plans are not parsed")
     kind.add_argument("--trl", action="store_true", help="draw jobs for TRL's sft and dpo scripts")
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
@@ -135,10 +141,11 @@ def parse() -> argparse.Namespace:
     command.add_argument("folder", type=Path, help="what `memplan plan --out` wrote")
     command.add_argument("--devices", type=int, default=1)
     command.add_argument("--trl", choices=["sft", "dpo"], help="the plan is for this script of TRL")
+    add_stack_option(command)
     command.set_defaults(run=run_parse)
 
     command = commands.add_parser("batches", help="compare the predicted batches with the real Trainer's")
-    command.add_argument("--stack", choices=stack.other_stacks(), help="then only the order is compared")
+    add_stack_option(command)
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files here")
     command.add_argument("--record", action="store_true", help="rewrite recorded/batches.json")
     command.set_defaults(run=run_batches)
@@ -148,9 +155,8 @@ def parse() -> argparse.Namespace:
     command.add_argument("--trace", type=Path, metavar="FILE", help="a kept trace.tsv, in place of a new trace")
     command.add_argument("--tokens", type=int, help="needed with a YAML")
     command.add_argument("--devices", type=int, default=1)
-    kind = command.add_mutually_exclusive_group()
-    kind.add_argument("--stack", choices=stack.other_stacks())
-    kind.add_argument("--trl", choices=["sft", "dpo"], help="the YAML is for this script of TRL")
+    add_stack_option(command)
+    command.add_argument("--trl", choices=["sft", "dpo"], help="the YAML is for this script of TRL")
     command.add_argument("--image", type=int, default=0, metavar="PIXELS", help="side of an image in each sample")
     command.add_argument("--linear-attention-kernels", action="store_true", help="with flash-linear-attention")
     command.add_argument("--smallest", type=float, default=4, metavar="MIB", help="ignore less than this (default: 4)")

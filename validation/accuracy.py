@@ -11,7 +11,7 @@ from validation import compare, megatron
 from validation.cases import ESTIMATES, ROOT, Case, is_trl, model_config, recorded_cases
 from validation.random_methods import OPTIMIZERS
 from validation.random_models import EXPERT_COUNTS
-from validation.stack import other_stacks
+from validation.stack import DEFAULT_STACK, named_stacks, stack_name
 
 PAGE = ROOT / "docs" / "accuracy.md"
 METERS = {"allocated_bytes": "Peak allocated", "reserved_bytes": "Peak reserved", "device_bytes": "`nvidia-smi`"}
@@ -61,8 +61,13 @@ def fsdp_version(case: Case) -> int:
     return int(settings.get("fsdp_version", 1)) if settings else 0
 
 
-def on_stack(versions: dict[str, str]) -> Test:
-    return lambda case: case.get("stack") == versions
+def on_stack(name: str) -> Test:
+    return lambda case: stack_name(case) == name
+
+
+def title_of_stack(name: str) -> str:
+    title = "transformers {transformers}, LLaMA-Factory {llamafactory}, DeepSpeed {deepspeed}, PEFT {peft}"
+    return title.format_map(named_stacks()[name]) + (" (the default)" if name == DEFAULT_STACK else "")
 
 
 def runs_trl(command: str) -> Test:
@@ -71,8 +76,8 @@ def runs_trl(command: str) -> Test:
 
 def traced_features() -> dict[str, Test]:
     has_delta_rule = has_dimension("linear_key_head_dim")
-    default: dict[str, Test] = {
-        "**All LLaMA-Factory jobs on the default stack**": lambda case: True,
+    features: dict[str, Test] = {
+        "**All LLaMA-Factory jobs**": lambda case: True,
         "Full-size models": lambda case: "dimensions" not in case,
         "Full tuning": trains("finetuning_type", "full"),
         "Freeze tuning": trains("finetuning_type", "freeze"),
@@ -109,17 +114,12 @@ def traced_features() -> dict[str, Test]:
         "Parameter offload": offloads("offload_param"),
     }
 
-    def on_default(test: Test) -> Test:
-        return lambda case: "stack" not in case and test(case)
+    def without_trl(test: Test) -> Test:
+        return lambda case: not is_trl(case) and test(case)
 
-    others = {
-        "transformers {transformers}, LLaMA-Factory {llamafactory}, DeepSpeed {deepspeed}".format_map(
-            versions
-        ): on_stack(versions)
-        for versions in other_stacks().values()
-    }
+    stacks = {title_of_stack(name): on_stack(name) for name in named_stacks()}
     trl = {"TRL 0.24, `sft`": runs_trl("sft"), "TRL 0.24, `dpo`": runs_trl("dpo")}
-    return {name: on_default(test) for name, test in default.items()} | others | trl
+    return {name: without_trl(test) for name, test in features.items()} | stacks | trl
 
 
 def row(feature: str, evidence: str, samples: list[Sample]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from validation import stack
 from validation.cases import RECORDED, Case, write_job
 from validation.compare import MEMPLAN
+from validation.random_methods import OLD_STACKS
 
 RECORD = RECORDED / "batches.json"
 SAMPLES = 150
@@ -100,7 +101,7 @@ def run_trainer(case: Case, folder: Path) -> Case:
 def arguments_for(case: Case, folder: Path) -> list[str]:
     config = write_job(case, folder)
     (folder / "lengths.txt").write_text("\n".join(case["lengths"]))
-    versions = ",".join(f"{name}={version}" for name, version in (case.get("stack") or {}).items())
+    versions = ",".join(f"{name}={version}" for name, version in case["stack"].items())
     return [
         "check",
         str(config),
@@ -136,11 +137,11 @@ def blamed_batches(case: Case, folder: Path) -> list[Any]:
     return [batch for batch in (found["failing_batch"], found["heaviest_batch"]) if batch]
 
 
-def run(folder: Path, stack_name: str | None, record: bool) -> bool:
+def run(folder: Path, stack_name: str, record: bool) -> bool:
     cases, passed = [], True
     for job in JOBS:
         place = folder / job["id"]
-        case = run_trainer(job | {"stack": stack.other_stacks().get(stack_name or "")}, place)
+        case = run_trainer(job | {"stack": stack.named_stacks()[stack_name]}, place)
         is_equal = predicted_batches(case, place) == case["batches"]
         print(
             f"{case['id']}: {len(case['batches'])} batches on {case['devices']} ranks",
@@ -149,7 +150,7 @@ def run(folder: Path, stack_name: str | None, record: bool) -> bool:
         )
         passed &= is_equal
         case["traced"] = []
-        for batch in [] if stack_name else blamed_batches(case, place):
+        for batch in [] if stack_name in OLD_STACKS else blamed_batches(case, place):
             peaks = stack.trace(case | {"tokens": batch["tokens"]}, place)["phase_peak_bytes"]
             peak = max(peaks["forward"], peaks["backward"])
             error = batch["tensor_peak_bytes"] / peak - 1

@@ -30,6 +30,7 @@ TRL_STACK = {
     "accelerate": "1.10",
     "deepspeed": "0.18.4",
     "torch": "2.13",
+    "liger-kernel": "0.8.0",
 }
 PATCHED_BY_NAME = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
 # What transformers needs and memplan does not.

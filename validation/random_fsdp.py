@@ -5,6 +5,7 @@ from typing import Any
 
 from validation.cases import Case, model_config
 from validation.random_jobs import draw_job
+from validation.stack import DEFAULT_STACK
 
 STRATEGIES = ["FULL_SHARD"] * 4 + ["SHARD_GRAD_OP", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD"]
 
@@ -62,11 +63,11 @@ def suits_fsdp(case: Case) -> bool:
     return is_training and train["finetuning_type"] != "freeze" and not case["model"].startswith("gemma-3")
 
 
-def draw_fsdp_job(seed: int, number: int) -> Case:
+def draw_fsdp_job(seed: int, number: int, stack: str = DEFAULT_STACK) -> Case:
     draw = random.Random(f"fsdp-{seed}-{number}")
-    case = draw_job(seed, number)
+    case = draw_job(seed, number, stack)
     while not suits_fsdp(case):
-        case = draw_job(draw.randrange(10**6), number)
+        case = draw_job(draw.randrange(10**6), number, stack)
     train = case["train"]
     for key in ("ddp_bucket_cap_mb", "ddp_find_unused_parameters", "upcast_layernorm", "use_dora", "additional_target"):
         train.pop(key, None)
@@ -77,7 +78,7 @@ def draw_fsdp_job(seed: int, number: int) -> Case:
         train["optim"] = "adamw_torch_fused"
     if not (train.get("bf16") or train.get("fp16") or train.get("pure_bf16")):
         train["bf16"] = True
-    case |= {"id": f"fsdp-{seed}-{number}", "deepspeed": None, "devices": draw.choice([2, 2, 3, 4, 8, 16])}
+    case |= {"id": f"fsdp-{stack}-{seed}-{number}", "deepspeed": None, "devices": draw.choice([2, 2, 3, 4, 8, 16])}
     settings = draw_settings(draw, train)
     avoid_crashes(case, settings)
     if draw.random() < 0.3 and "transformer_layer_cls_to_wrap" not in settings:

@@ -4,12 +4,12 @@ import random
 from typing import Any
 
 from validation.cases import Case, model_config
-from validation.random_methods import STAGES, as_chat, draw_methods
+from validation.random_methods import OLD_STACKS, STAGES, as_chat, draw_methods
 from validation.random_models import DENSE, draw_model
-from validation.stack import other_stacks
+from validation.stack import DEFAULT_STACK, named_stacks
 
 KEEP_CACHE_IN_TRAINING = ("4.41", "4.46")
-CRASH_WITH_FLASH = ("newest",)  # transformers 5.6.0 casts attention sinks that these models do not have
+CRASH_WITH_FLASH = ("5.6", "newest")  # transformers 5.6.0 casts attention sinks that these models do not have
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 MOST_BATCH_TOKENS = 32768
 MOST_MASK_ELEMENTS = 2**26  # the tracer holds no values for larger tensors
@@ -101,7 +101,7 @@ def draw_rare_settings(draw: random.Random, case: Case) -> None:
         train["pure_bf16"] = True
 
 
-def draw_job(seed: int, number: int, stack: str | None = None) -> Case:
+def draw_job(seed: int, number: int, stack: str = DEFAULT_STACK) -> Case:
     """`stack` names a row of stacks.tsv."""
     draw = random.Random(f"{seed}-{number}")
     model, dimensions = draw_model(draw, stack)
@@ -118,9 +118,10 @@ def draw_job(seed: int, number: int, stack: str | None = None) -> Case:
             train[key] = value
     if train["stage"] not in ("sft", "pt") or "vision_config" in config:
         train.pop("packing", None)
-    elif train["stage"] == "sft" and stack is None and draw.random() < 0.08:
+    elif train["stage"] == "sft" and stack not in OLD_STACKS and draw.random() < 0.08:
         train |= {"packing": True, "neat_packing": True}
-    case: Case = {"id": f"random-{seed}-{number}", "model": model, "dimensions": dimensions, "train": train}
+    case: Case = {"id": f"{stack}-{seed}-{number}", "model": model, "dimensions": dimensions, "train": train}
+    case["stack"] = named_stacks()[stack]
     case["deepspeed"] = draw_deepspeed(draw) if draw.random() < 0.6 else None
     if case["deepspeed"] and "loraplus_lr_ratio" not in train and draw.random() < 0.15:
         case["deepspeed_sections"] = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
@@ -128,8 +129,6 @@ def draw_job(seed: int, number: int, stack: str | None = None) -> Case:
     case["devices"] = draw.choice([1, 2, 3, 4, 8, 16, 64] if case["deepspeed"] else [1, 1, 2, 8])
     case["tokens"] = draw_batches(draw, train)
     draw_rare_settings(draw, case)
-    if stack:
-        case |= {"id": f"{stack}-{seed}-{number}", "stack": other_stacks()[stack]}
     if stack in KEEP_CACHE_IN_TRAINING and train["flash_attn"] == "fa2" and family != "llama":
         train["disable_gradient_checkpointing"] = False  # with a cache, these models refuse padded batches
     draw_methods(draw, case)

@@ -5,10 +5,15 @@ from typing import Any
 
 from validation.cases import LINEAR_ATTENTION_KERNELS, Case, model_config, sees_images
 from validation.random_models import has_experts
-from validation.stack import other_stacks
+from validation.stack import stack_name
 
 STAGES = ["sft"] * 8 + ["pt", "dpo", "dpo", "kto", "rm"]
 OPTIMIZERS = ["adamw_8bit", "adafactor", "sgd"]  # paged state is no tensor, so the tracer cannot see it
+OLD_STACKS = ("4.41", "4.46", "4.51")  # The tracer's bitsandbytes and Liger do not run on them.
+
+
+def is_recent(case: Case) -> bool:
+    return stack_name(case) not in OLD_STACKS
 
 
 def zero_stage(case: Case) -> int:
@@ -27,7 +32,7 @@ def draw_adapters(draw: random.Random, case: Case) -> None:
         return
     if draw.random() < 0.15:
         train["upcast_layernorm"] = True
-    if draw.random() < 0.3 and "stack" not in case and "use_dora" not in train:
+    if draw.random() < 0.3 and is_recent(case) and "use_dora" not in train:
         train["quantization_bit"] = 4 if zero_stage(case) == 3 else draw.choice([4, 4, 8])
         train["double_quantization"] = draw.random() < 0.7
 
@@ -45,12 +50,10 @@ def draw_pictures(draw: random.Random, case: Case, patch: int) -> None:
     side = 2 * patch * draw.randint(4, min(24, int((case["tokens"] - 8) ** 0.5)))
     if draw.random() < 0.7:
         case["image"] = side
-        train["image_max_pixels" if case.get("stack", {}).get("llamafactory") != "0.9.1" else "image_resolution"] = (
-            side**2
-        )
+        train["image_resolution" if case["stack"]["llamafactory"] == "0.9.1" else "image_max_pixels"] = side**2
     if draw.random() < 0.5:
         train["freeze_vision_tower"] = False
-    if draw.random() < 0.4 and "stack" not in case:
+    if draw.random() < 0.4 and is_recent(case):
         train["freeze_multi_modal_projector"] = False
 
 
@@ -67,15 +70,16 @@ def draw_methods(draw: random.Random, case: Case) -> None:
     if train["stage"] == "rm" and train["finetuning_type"] != "lora" and not case["deepspeed"]:
         train["disable_gradient_checkpointing"] = True  # DDP's search for unused parameters fails with it
     if train["finetuning_type"] == "lora":
-        if has_experts(config) and case.get("stack") == other_stacks()["newest"]:
+        if has_experts(config) and stack_name(case) == "newest":
             train["lora_target"] = "o_proj"  # adapters on stacked experts are refused
         draw_adapters(draw, case)
-    if not train["disable_gradient_checkpointing"] and draw.random() < 0.3 and "stack" not in case:
-        freezes_gathered = zero_stage(case) == 3 and train["finetuning_type"] != "full"
-        train |= draw.choice([{"use_unsloth_gc": True}, {"use_reentrant_gc": freezes_gathered}])
+    if not train["disable_gradient_checkpointing"] and draw.random() < 0.3 and is_recent(case):
+        # Before DeepSpeed 0.19.3, ZeRO-3 releases frozen weights before a non-reentrant checkpoint has checked them.
+        must_reenter = zero_stage(case) == 3 and train["finetuning_type"] != "full" and stack_name(case) == "5.2"
+        train |= draw.choice([{"use_unsloth_gc": True}, {"use_reentrant_gc": must_reenter}])
     if draw.random() < 0.2 and "offload_optimizer" not in (case["deepspeed"] or {}):
-        train["optim"] = draw.choice(OPTIMIZERS[1:] if "stack" in case else OPTIMIZERS)
-    if draw.random() < 0.2 and "stack" not in case:
+        train["optim"] = draw.choice(OPTIMIZERS if is_recent(case) else OPTIMIZERS[1:])
+    if draw.random() < 0.2 and is_recent(case):
         train["enable_liger_kernel"] = True
     if sees_images(config) and train["stage"] != "pt":
         draw_pictures(draw, case, config["vision_config"].get("patch_size", 14))

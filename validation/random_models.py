@@ -10,7 +10,7 @@ FAMILIES_SINCE = {
     "4.41": ["llama", "mistral", "qwen2", "mixtral", "phi3", "qwen2_moe", "gemma"],
     "4.46": ["gemma2", "qwen2_vl"],
     "4.51": ["qwen3", "qwen3_moe", "qwen2_5_vl", "gemma3_text", "glm4"],
-    "default": [
+    "5.2": [
         *["qwen3_vl", "qwen3_vl_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe"],
         *["glm4_moe", "deepseek_v2", "deepseek_v3", "smollm3"],
     ],
@@ -22,7 +22,7 @@ def has_experts(config: dict[str, Any]) -> bool:
     return any(key in config.get("text_config", config) for key in EXPERT_COUNTS)
 
 
-def families_of(stack: str | None) -> list[str]:
+def families_of(stack: str) -> list[str]:
     names = list(FAMILIES_SINCE)
     return [
         family
@@ -73,7 +73,7 @@ def draw_dimensions(draw: random.Random, config: dict[str, Any]) -> dict[str, An
     return dimensions
 
 
-def draw_model(draw: random.Random, stack: str | None) -> tuple[str, dict[str, Any]]:
+def draw_model(draw: random.Random, stack: str) -> tuple[str, dict[str, Any]]:
     """A name from the catalog, and what to change in its config.json."""
     families = families_of(stack)
     family = draw.choice([name for name in families if name in DENSE] if draw.random() < 0.35 else families)

@@ -20,12 +20,13 @@ install rich==14.2.0 markdown-it-py==4.0.0 mdurl==0.1.2 pygments==2.19.2 tyro==0
 # Libraries that change a job merely by being there. Each is put on the path of the jobs that ask for it.
 optional() { rm -rf "${prefix:?}/optional/$1"; install --target "$prefix/optional/$1" "${@:2}"; }
 optional triton triton==3.6.0
-optional liger liger-kernel==0.8.0
 optional flash-linear-attention fla-core==0.5.0 flash-linear-attention==0.5.0
 optional bitsandbytes bitsandbytes==0.49.2
 optional transformers-4.57.1 transformers==4.57.1 tokenizers==0.22.1 huggingface_hub==0.36.0  # for TRL
 
-grep -v '^#' "$here/stacks.tsv" | tail -n +2 | while read -r name packages; do
+grep -v '^#' "$here/stacks.tsv" | tail -n +2 | while IFS=$'\t' read -r name packages liger; do
+  optional "liger-kernel-$liger" "liger-kernel==$liger"
+  [ "$name" = 5.2 ] && continue
   rm -rf "$prefix/overlays/$name"
   # shellcheck disable=SC2086
   install --no-build-isolation --target "$prefix/overlays/$name" $packages

@@ -1,5 +1,6 @@
 """Runs a case on the installed real stack."""
 
+import functools
 import json
 import os
 import subprocess
@@ -12,18 +13,34 @@ from validation.cases import ESTIMATES, ROOT, TRL_STACK, Case, accelerate_option
 PREFIX = Path(os.environ.get("MEMPLAN_STACK", Path.home() / ".cache" / "memplan-stack"))
 PYTHON = PREFIX / "bin" / "python"
 NAMED_TO_MEMPLAN = ("transformers", "llamafactory", "deepspeed", "peft", "accelerate")
+DEFAULT_STACK = "5.6"  # What `pip install llamafactory deepspeed` resolves, apart from PyTorch.
+INSTALLED_STACK = "5.2"  # The environment itself, which needs no overlay.
 
 
 class StackError(Exception):
     pass
 
 
-def other_stacks() -> dict[str, dict[str, str]]:
+@functools.cache
+def named_stacks() -> dict[str, dict[str, str]]:
+    """The versions that memplan is told, for each row of stacks.tsv."""
     stacks = {}
     for row in read_table(ROOT / "validation" / "stacks.tsv"):
         versions = dict(package.split("==") for package in row["packages"].split())
-        stacks[row["name"]] = {name: versions[name] for name in NAMED_TO_MEMPLAN} | {"torch": "2.13"}
+        stacks[row["name"]] = {name: versions[name] for name in NAMED_TO_MEMPLAN}
+        stacks[row["name"]] |= {"torch": "2.13", "liger-kernel": row["liger-kernel"]}
     return stacks
+
+
+def stack_name(case: Case) -> str | None:
+    """None for TRL's jobs and for real runs, whose stacks are no row of stacks.tsv."""
+    return next((name for name, versions in named_stacks().items() if versions == case.get("stack")), None)
+
+
+def overlays_for(case: Case) -> list[Path]:
+    name = stack_name(case)
+    overlays = [] if name in (None, INSTALLED_STACK) else [PREFIX / "overlays" / str(name)]
+    return overlays + [PREFIX / "optional" / library for library in optional_libraries(case)]
 
 
 def optional_libraries(case: Case) -> list[str]:
@@ -31,7 +48,7 @@ def optional_libraries(case: Case) -> list[str]:
     train, packages = case.get("train", {}), case.get("packages", [])
     names = list(case.get("kernels", {}))
     if train.get("enable_liger_kernel") or train.get("use_liger_kernel") or "liger-kernel" in packages:
-        names.append("liger")
+        names.append(f"liger-kernel-{case['stack']['liger-kernel']}")
     if names:
         names.append("triton")
     is_quantized = any(train.get(key) for key in ("quantization_bit", "load_in_4bit", "load_in_8bit"))
@@ -47,10 +64,7 @@ def trainer_options(case: Case) -> list[str]:
 
 
 def run_module(module: str, arguments: list[Any], case: Case, log: Path, python: Path = PYTHON) -> None:
-    overlays = [
-        PREFIX / "overlays" / name for name, versions in other_stacks().items() if versions == case.get("stack")
-    ]
-    overlays += [PREFIX / "optional" / name for name in optional_libraries(case)]
+    overlays = overlays_for(case) if python == PYTHON else []  # Another Python brings its own libraries.
     if not all(path.exists() for path in (python, *overlays)):
         raise StackError(f"no stack at {python}: validation/setup.sh installs it")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *overlays]))}
