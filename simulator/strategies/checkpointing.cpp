@@ -82,7 +82,7 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
   }
 
   void before_kernel(Inputs inputs) override {
-    if (!is_recomputed_ || recomputed_.size() + 1 != savers_) return;
+    if (!is_recomputed_ || recomputed_.size() + 1 != is_awaited_.size()) return;
     Saved saved;
     std::ranges::copy(inputs, saved.begin());
     if (has_any(saved)) keep(saved);
@@ -93,7 +93,8 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
     if (!is_recomputed_) {
       node.saved = {};
       node.packed_by = shared_from_this();
-      node.packed_as = savers_++;
+      node.packed_as = is_awaited_.size();
+      is_awaited_.push_back(true);
       return;
     }
     keep(node.saved);
@@ -104,6 +105,12 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
     node.saved = std::move(recomputed_.at(node.packed_as));
   }
 
+  // Only weak references lead to a node's share, so nothing is kept for a node that is gone (_recomputation_hook).
+  void forget(const Node& node) override {
+    is_awaited_[node.packed_as] = false;
+    if (node.packed_as < recomputed_.size()) recomputed_[node.packed_as] = {};
+  }
+
  private:
   struct Complete {};
 
@@ -112,10 +119,10 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
   }
 
   void keep(const Saved& saved) {
-    for (Tensor& tensor : recomputed_.emplace_back(saved)) {
+    for (Tensor& tensor : recomputed_.emplace_back(is_awaited_[recomputed_.size()] ? saved : Saved())) {
       if (tensor && tensor.requires_grad()) tensor = tensor.detach();
     }
-    if (recomputed_.size() == savers_) throw Complete();
+    if (recomputed_.size() == is_awaited_.size()) throw Complete();
   }
 
   void recompute() {
@@ -132,7 +139,7 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
   Tensor hidden_;
   Tensor mask_;
   std::optional<DType> autocast_ = runtime().autocast;
-  std::size_t savers_ = 0;
+  std::vector<bool> is_awaited_;  // for each node that saves something
   bool is_recomputed_ = false;
   std::vector<Saved> recomputed_;
   Holding holding_{[this](References& references) {

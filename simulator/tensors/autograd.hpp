@@ -26,12 +26,15 @@ class SavedTensorHooks {
   virtual void before_kernel(Inputs saved) = 0;
   virtual void pack(Node& node) = 0;
   virtual void unpack(Node& node) = 0;
+  virtual void forget(const Node& node) = 0;  // It ends without having run.
 };
 
 // One operator on the tape. Backward runs nodes as PyTorch's engine does: of those that are ready, the newest first.
 class Node : public Recycled {
  public:
-  virtual ~Node() = default;
+  virtual ~Node() {
+    if (packed_by) packed_by->forget(*this);
+  }
 
   // The gradient of each input. The engine sums away broadcast dimensions, and casts to the input's dtype.
   virtual Gradients apply(const Tensor& grad) = 0;
