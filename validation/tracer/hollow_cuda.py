@@ -14,6 +14,7 @@ from typing import Any
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 CAPACITY = 1 << 40
+MASK_ALIGNMENT = 8
 
 
 def build() -> Path:
@@ -124,6 +125,8 @@ def attention_as_on_an_a100(
             q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True
         )[0]
     if attn_mask is not None:
+        if missing := -k.shape[2] % MASK_ALIGNMENT:  # The kernel wants aligned rows (attention.cpp, preprocess_mask).
+            attn_mask = torch.nn.functional.pad(attn_mask, (0, missing))[..., : k.shape[2]]
         attn_mask = attn_mask.expand(q.shape[0], q.shape[1], q.shape[2], k.shape[2])
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     return aten._scaled_dot_product_efficient_attention(q, k, v, attn_mask, trains, dropout_p, is_causal, scale=scale)[

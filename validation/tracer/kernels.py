@@ -93,4 +93,6 @@ def skip_kernels(uses_flash_attention: bool) -> None:
         skip_bitsandbytes_kernels()
     if uses_flash_attention:
         skip_flash_attention_kernels()
+    else:
+        sys.modules["flash_attn"] = None  # type: ignore[assignment]  # Gemma 2 would take it, were it installed.
     skip_deepspeed_kernels()
