@@ -7,10 +7,6 @@ from validation.compare import TOLERANCE, check, errors, options_for, real_readi
 from validation.stack import named_stacks
 
 CASES = recorded_cases()
-# The most that each figure may be off by. See docs/accuracy.md.
-KNOWN_MISSES = {
-    "4.46-2-16": {"host_resident": 0.025},
-}
 # Sources whose `nvidia-smi` figures the margin does not cover: how many of them, and the largest shortfall in GiB.
 KNOWN_SHORTFALLS = {
     "foundation-model-stack/fms-acceleration": (2, 3),
@@ -26,10 +22,8 @@ def name_of(case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "traced" in case], ids=name_of)
 def test_every_phase_matches_the_real_stack(case):
-    limits = KNOWN_MISSES.get(case["id"], {})
     misses = {figure: error for figure, error in errors(check(case), case["traced"]).items() if abs(error) > TOLERANCE}
-    assert misses.keys() == limits.keys(), misses
-    assert all(abs(error) <= limits[figure] for figure, error in misses.items()), misses
+    assert misses == {}
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "traced" not in case], ids=name_of)

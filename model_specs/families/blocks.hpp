@@ -171,6 +171,7 @@ struct LigerParts {
   bool norms = false;
   bool layer_norms = false;
   bool rotary = false;
+  bool tower_rotary = false;
   bool mlp = false;
   bool norm_keeps_gradient = false;  // and does not overwrite it
   bool cross_entropy = false;        // in place of `loss`, where the logits are needed

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -27,6 +28,12 @@ struct VersionLimits {
   Version flash_takes_grouped_heads_since{};
   // `*DecoderLayer` is a GradientCheckpointingLayer, and no longer checkpointed by the model's loop.
   Version layers_checkpoint_themselves_since{};
+  // `*ForCausalLM.forward` can be told to compute only the last tokens' logits. Most families got that at once.
+  Version keeps_last_logits_since{4, 45};
+
+  // The releases of Liger that add kernels to those in the family's Ecosystem (transformers/monkey_patch.py).
+  std::optional<Version> liger_adds_norms_in;
+  std::optional<Version> liger_adds_rotary_in;  // for the vision tower too
 };
 
 // What other libraries have for a family.

@@ -17,12 +17,16 @@ constexpr VersionLimits kVersions{.computes_rotary_tables_since = {4, 45},
                                   .flash_takes_grouped_heads_since = {4, 48},
                                   .layers_checkpoint_themselves_since = {4, 53}};
 
-constexpr VersionLimits kVisionVersions{.computes_rotary_tables_since = {4, 45},
-                                        .shares_rotary_tables_since = {4, 45},
-                                        .keeps_16_bit_logits_since = {4, 46},
-                                        .calls_attention_functions_since = {4, 53},
-                                        .flash_takes_grouped_heads_since = {4, 53},
-                                        .layers_checkpoint_themselves_since = {4, 53}};
+constexpr VersionLimits vision_versions(Version keeps_last_logits_since) {
+  return {.computes_rotary_tables_since = {4, 45},
+          .shares_rotary_tables_since = {4, 45},
+          .keeps_16_bit_logits_since = {4, 46},
+          .calls_attention_functions_since = {4, 53},
+          .flash_takes_grouped_heads_since = {4, 53},
+          .layers_checkpoint_themselves_since = {4, 53},
+          .keeps_last_logits_since = keeps_last_logits_since,
+          .liger_adds_norms_in = Version{0, 8, 5}};
+}
 
 constexpr std::string_view kDefaults = R"({"num_key_value_heads": 32, "sliding_window": 4096})";
 
@@ -122,7 +126,7 @@ std::vector<Family> qwen2_families() {
            .read = qwen2_vl,
            .read_tower = qwen2_tower,
            .defaults = kDefaults,
-           .versions = kVisionVersions,
+           .versions = vision_versions({5}),
            .ecosystem = {.liger = {.loss = true, .layer_norms = true, .rotary = true, .mlp = true},
                          .ascend_kernels = {.norms = true},
                          .has_megatron_model = true}},
@@ -130,7 +134,7 @@ std::vector<Family> qwen2_families() {
            .read = qwen2_vl,
            .read_tower = qwen2_5_tower,
            .defaults = kDefaults,
-           .versions = kVisionVersions,
+           .versions = vision_versions({4, 54}),
            .ecosystem = {.liger = {.loss = true, .rotary = true, .mlp = true}, .has_megatron_model = true}}};
 }
 

@@ -1,5 +1,5 @@
 // transformers/models/qwen3_next, qwen3_5 and qwen3_5_moe. Most of their layers have the gated delta rule in place of
-// attention. They came after all changes of VersionLimits.
+// attention. They came after all of transformers' changes in VersionLimits.
 
 #include "model_specs/families/qwen2.hpp"
 #include "model_specs/families/qwen3.hpp"
@@ -73,6 +73,7 @@ std::vector<Family> qwen3_5_families() {
            .read = qwen3_5,
            .read_tower = tower_without_deepstack,
            .defaults = kDefaults,
+           .versions = {.liger_adds_rotary_in = Version{0, 8, 6}},
            .ecosystem = {.liger = kLiger, .ascend_kernels = kAscend, .has_megatron_model = true},
            .passes_3d_positions = true},
           {.type = "qwen3_5_moe",

@@ -34,6 +34,7 @@ struct Recipe {
   bool loads_on_host = false;  // Each rank then builds the whole model in RAM, and the engine moves it to the device.
   bool widens_trainable = false;  // What trains is cast to fp32 once it is loaded. PEFT's adapters always are.
   bool freezes_reference = true;  // If not, autocast keeps its copies of a reference model's fp32 weights too.
+  bool fsdp_shards_reference = true;
 
   // Gradient checkpointing.
   bool checkpoints_frozen_layers = true;

@@ -6,6 +6,21 @@
 #include "model_specs/versions/stack.hpp"
 
 namespace memplan {
+namespace {
+
+LigerParts liger_parts(const Stack& stack, const Family& family) {
+  const auto has = [&](const std::optional<Version>& first) {
+    return first && stack.is_at_least("liger-kernel", *first);
+  };
+  LigerParts parts = family.ecosystem.liger;
+  parts.norms |= has(family.versions.liger_adds_norms_in);
+  parts.tower_rotary = has(family.versions.liger_adds_rotary_in);
+  parts.rotary |= parts.tower_rotary;
+  parts.patches_built_qk_norms |= has(Version{0, 8, 5});
+  return parts;
+}
+
+}  // namespace
 
 // The version table. The boundaries are read from the sources of transformers 4.36, DeepSpeed 0.14.1 and later
 // releases; older ones are taken to behave like those.
@@ -27,6 +42,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .flash_repeats_heads = !since("transformers", family.flash_takes_grouped_heads_since),
       .sdpa_takes_grouped_heads = transformers(54) && since("torch", {2, 5}),
       .sdpa_takes_strided_heads = transformers(56),
+      .ascend_repeats_heads = transformers(57) && !since("transformers", {5}),
+      .ascend_gets_boolean_masks = transformers(57),
       .rotary_tables = since("transformers", family.shares_rotary_tables_since) ? RotaryTablesAre::shared
                        : since("transformers", family.computes_rotary_tables_since)
                            ? RotaryTablesAre::made_by_each_layer
@@ -36,14 +53,19 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .experts = !since("transformers", {5}) ? ExpertsAre::looped_over_modules
                  : since("torch", {2, 9})    ? ExpertsAre::grouped
                                              : ExpertsAre::looped_over_slices,
+      .experts_copy_tokens_twice = !since("transformers", {5, 5}),
+      .experts_reuse_variables = since("transformers", {5, 3}),
+      .experts_mask_outputs = since("transformers", {5, 6}),
       .tower_mask = transformers(54)   ? TowerMask::none
                     : transformers(51) ? TowerMask::dense
                                        : TowerMask::dense_without_batch,
       .tower_input_requires_grad = since("transformers", {5}),
       .counts_image_tokens_by_indexing = transformers(55),
       .cache_copies_states = transformers(56),
-      .prefill_keeps_last_logits = transformers(46),
+      .hybrids_have_own_cache = !since("transformers", {5, 5}),
+      .prefill_keeps_last_logits = since("transformers", family.keeps_last_logits_since),
       .embeddings_keep_fp32_state = transformers(52),
+      .saving_gathers_frozen_weights = !since("transformers", {5}),
       .resumes_with_saved_batch = !since("transformers", {5, 2}),
       .flash_attention_crashes = since("transformers", {5, 6}) && !since("transformers", {5, 6, 1}),
 
@@ -65,12 +87,17 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .has_fsdp2 = since("torch", {2, 6}) && since("accelerate", {1, 6}),
       .fsdp2_reshards_root = since("torch", {2, 8}),
       .fsdp2_autocasts = !since("accelerate", {1, 8}),
-      .fsdp2_widens_frozen = !since("accelerate", {1, 13}),
+      .fsdp2_widens = since("accelerate", {1, 14})   ? Fsdp2Widens::what_trains
+                      : since("accelerate", {1, 13}) ? Fsdp2Widens::nothing
+                                                     : Fsdp2Widens::all_weights,
       .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
       .adapts_grouped_experts = since("peft", {0, 19}),
 
       .liger_sums_in_place = !since("liger-kernel", {0, 6, 2}),
+      .liger_sums_into_fp32 = since("liger-kernel", {0, 8, 1}) && since("torch", {2, 8}),
+      .liger_reuses_buffers = since("liger-kernel", {0, 8, 3}),
+      .liger = liger_parts(stack, *model.family),
       .has_linear_attention_kernels = stack.versions.contains("flash-linear-attention"),
 
       .buckets_precede_backward = !since("deepspeed", {0, 18, 3}),
@@ -84,6 +111,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .holds_recomputed_frozen_weights = since("deepspeed", {0, 19, 3}),
       .peft_shares_backward_hooks = !since("deepspeed", {0, 19, 3}),
       .overflow_check_copies = !since("deepspeed", {0, 19, 6}),
+      .stage3_overflow_check_copies = !since("deepspeed", {0, 20, 4}),
+      .stage3_stages_gradients = since("deepspeed", {0, 15, 4}) && !since("deepspeed", {0, 16, 3}),
       .stage3_copies_fp32_shards = !since("deepspeed", {0, 20}),
       .offload_sums_own_share = since("deepspeed", {0, 20}),
       .stage3_pins_masters = since("deepspeed", {0, 20}),

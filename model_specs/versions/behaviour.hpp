@@ -1,5 +1,7 @@
 #pragma once
 
+#include "model_specs/families/blocks.hpp"
+
 namespace memplan {
 
 struct ModelSpec;
@@ -10,6 +12,7 @@ enum class RotaryTablesAre { shared, made_by_each_layer, cached_by_each_layer };
 enum class ExpertsAre { grouped, looped_over_slices, looped_over_modules };
 // A dense mask spans all of a batch's patches. One without a batch dimension rules out SDPA's fused kernels.
 enum class TowerMask { none, dense, dense_without_batch };
+enum class Fsdp2Widens { all_weights, nothing, what_trains };
 
 // What depends on a library's version, so that the simulator compares no versions itself. Each comment says what holds
 // when its field is true. The defaults are those of the default stack, and behaviour.cpp has the version boundaries.
@@ -45,6 +48,10 @@ struct Behaviour {
   // SDPA gets the query, key and value without contiguous copies (integrations/sdpa_attention.py,
   // sdpa_attention_forward).
   bool sdpa_takes_strided_heads = true;
+  // On Ascend, SDPA still gets the key-value heads repeated (the same file, use_gqa_in_sdpa).
+  bool ascend_repeats_heads = false;
+  // On Ascend, a float mask is made boolean, so that the fused kernel takes it (the same file, sdpa_attention_forward).
+  bool ascend_gets_boolean_masks = true;
   // Whether the model computes the cosines and sines once for all layers, or each layer computes or caches its own
   // (modeling_qwen2.py, Qwen2RotaryEmbedding.forward).
   RotaryTablesAre rotary_tables = RotaryTablesAre::shared;
@@ -56,6 +63,13 @@ struct Behaviour {
   // slices of stacked weights (modeling_qwen2_moe.py, Qwen2MoeExperts.forward), or in a loop over separate modules (the
   // same file in 4.x, Qwen2MoeSparseMoeBlock.forward).
   ExpertsAre experts = ExpertsAre::grouped;
+  // The grouped products' tokens are copied for each of their experts, and again to sort them. Later releases do both
+  // in one copy (integrations/moe.py, grouped_mm_experts_forward).
+  bool experts_copy_tokens_twice = false;
+  // That function frees each projection once the next is made, and holds the last one to its end.
+  bool experts_reuse_variables = true;
+  // It also blanks the rows of other ranks' experts, so backward copies their gradient.
+  bool experts_mask_outputs = true;
   // The mask that keeps images apart in the vision tower (modeling_qwen2_vl.py, VisionSdpaAttention.forward). Later
   // releases need none, since they attend to each image in turn (the same file, VisionAttention.forward).
   TowerMask tower_mask = TowerMask::none;
@@ -68,15 +82,20 @@ struct Behaviour {
   // The KV cache copies even the first keys and values, by joining them to empty tensors (cache_utils.py,
   // DynamicLayer.update).
   bool cache_copies_states = true;
+  // Models with the gated delta rule have a cache class that makes no such copy (modeling_qwen3_next.py,
+  // Qwen3NextDynamicCache.update).
+  bool hybrids_have_own_cache = false;
   // Generation computes logits for the prompt's last token only (generation/utils.py, GenerationMixin.generate).
   bool prefill_keeps_last_logits = true;
   // Under 8-bit AdamW, the embeddings' optimizer state stays in fp32 (trainer.py, Trainer.create_optimizer).
   bool embeddings_keep_fp32_state = true;
+  // Under ZeRO-3, saving an adapter gathers the frozen weights on rank 0's host too (trainer.py, Trainer.save_model).
+  bool saving_gathers_frozen_weights = false;
   // A resumed run takes its batch size from the checkpoint, whatever the config says (trainer.py, Trainer.train).
   bool resumes_with_saved_batch = false;
   // FlashAttention fails for every model without attention sinks, since it casts sinks that are None
   // (integrations/flash_attention.py, flash_attention_forward).
-  bool flash_attention_crashes = false;
+  bool flash_attention_crashes = true;
   // FlashAttention-2 takes one sample's 3D position ids for three packed samples, and reads past the batch's end
   // (modeling_flash_attention_utils.py, _is_packed_sequence).
   bool flash_misreads_3d_positions = false;
@@ -89,12 +108,12 @@ struct Behaviour {
   // Each layer checkpoints its own call, so FSDP 1 wraps the checkpoint and is not wrapped by it (modeling_layers.py,
   // GradientCheckpointingLayer.__call__).
   bool layers_checkpoint_themselves = true;
-  // The Trainer asks for a sampler that shuffles with the seed plus the epoch's number (accelerate's data_loader.py,
-  // SeedableRandomSampler.__iter__).
   // modeling_utils.py, PreTrainedModel.gradient_checkpointing_enable: before 5.0, `use_reentrant` defaults to true.
   bool checkpoints_reenter_by_default = false;
   // modeling_utils.py, PreTrainedModel.from_pretrained: from 5.0, no dtype means the checkpoint's, and not float32.
   bool keeps_checkpoint_dtype_by_default = true;
+  // The Trainer asks for a sampler that shuffles with the seed plus the epoch's number (accelerate's data_loader.py,
+  // SeedableRandomSampler.__iter__).
   bool seeds_each_epoch = true;
   // That sampler has a seed of its own, if one is given (trainer.py, Trainer.create_accelerator_and_postprocess).
   bool reads_data_seed = true;
@@ -127,10 +146,11 @@ struct Behaviour {
 
   // Under FSDP 2, the forward pass runs under autocast and returns fp32 (accelerator.py, Accelerator.prepare_model).
   bool fsdp2_autocasts = false;
-  // Under FSDP 2 with mixed precision, even frozen weights are cast to fp32 (utils/fsdp_utils.py, fsdp2_prepare_model).
-  bool fsdp2_widens_frozen = true;
+  // Which weights FSDP 2 casts to fp32 under mixed precision (utils/fsdp_utils.py, fsdp2_prepare_model). One release
+  // assigns the cast to its loop's variable, and so changes nothing.
+  Fsdp2Widens fsdp2_widens = Fsdp2Widens::all_weights;
   // FSDP 2 keeps whole gradients until a step's last micro-batch reduces them (accelerator.py, Accelerator.no_sync).
-  bool fsdp2_defers_reduction = false;
+  bool fsdp2_defers_reduction = true;
 
   // PEFT
 
@@ -146,6 +166,12 @@ struct Behaviour {
   // Liger adds each chunk to the head's gradient in place. Later releases make an fp32 copy of the product first
   // (ops/fused_linear_cross_entropy.py, fused_linear_cross_entropy_forward).
   bool liger_sums_in_place = false;
+  // The same function does so again if the gradient is fp32 and the logits are 16-bit, from Ampere on.
+  bool liger_sums_into_fp32 = true;
+  // It does so for a 16-bit gradient too, and holds the logits of only one chunk at a time.
+  bool liger_reuses_buffers = true;
+  // The kernels that this release has for the model's family (transformers/monkey_patch.py).
+  LigerParts liger;
   // flash-linear-attention is installed, so the gated delta rule uses its kernels (transformers'
   // modeling_qwen3_next.py, Qwen3NextGatedDeltaNet.__init__).
   bool has_linear_attention_kernels = false;
@@ -171,31 +197,37 @@ struct Behaviour {
   bool evaluation_has_own_trace = false;
   // ZeRO-3 casts the adapters to 16 bits with the rest of a model that was built under `zero.Init` (runtime/engine.py,
   // DeepSpeedEngine._configure_distributed_model).
-  bool stage3_casts_adapters = true;
+  bool stage3_casts_adapters = false;
   // A parameter that is gathered alone arrives in a buffer, and is then copied out of it (partition_parameters.py,
   // Init._allgather_params).
-  bool copies_lone_gather = true;
+  bool copies_lone_gather = false;
   // Frozen weights that are gathered for a recomputation stay until the module whose backward pass began last has
   // finished it (partitioned_param_coordinator.py, update_recompute_parameters).
-  bool holds_recomputed_frozen_weights = false;
+  bool holds_recomputed_frozen_weights = true;
   // PEFT's wrappers pass unknown attributes on to the model, so they take its backward hooks for their own. What they
   // borrowed is then not gathered for backward (parameter_offload.py, _register_deepspeed_module, `pre_bwd_fn`).
-  bool peft_shares_backward_hooks = true;
+  bool peft_shares_backward_hooks = false;
   // ZeRO-1 and 2 check each gradient for overflow in an fp32 copy (stage_1_and_2.py,
   // DeepSpeedZeroOptimizer._has_inf_or_nan).
-  bool overflow_check_copies = true;
+  bool overflow_check_copies = false;
+  // ZeRO-3 checks its gradients for overflow element by element, in tensors as long as they are (stage3.py,
+  // DeepSpeedZeroOptimizer_Stage3.has_overflow).
+  bool stage3_overflow_check_copies = false;
+  // With an offloaded optimizer, ZeRO-3 moves each gradient through a pinned buffer as large as the largest shard (the
+  // same class, _setup_for_real_optimizer).
+  bool stage3_stages_gradients = false;
   // ZeRO-3 makes separate master weights even for shards that are fp32 already (stage3.py,
   // DeepSpeedZeroOptimizer_Stage3._create_fp32_partitions).
-  bool stage3_copies_fp32_shards = true;
+  bool stage3_copies_fp32_shards = false;
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
-  bool offload_sums_own_share = false;
+  bool offload_sums_own_share = true;
   // Under ZeRO-3, `pin_memory` also pins the offloaded master weights (stage3.py,
   // DeepSpeedZeroOptimizer_Stage3._create_fp32_partitions).
-  bool stage3_pins_masters = false;
+  bool stage3_pins_masters = true;
   // `pin_memory` is on unless the config turns it off (offload_config.py, DeepSpeedZeroOffloadOptimizerConfig and
   // DeepSpeedZeroOffloadParamConfig).
-  bool offload_pins_by_default = false;
+  bool offload_pins_by_default = true;
   // FusedAdam stores a tensor's size in 32 bits, which a large partition overflows (csrc/adam/multi_tensor_apply.cuh,
   // TensorListMetadata).
   bool fused_adam_indexes_in_32_bits = false;

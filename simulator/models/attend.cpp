@@ -39,11 +39,17 @@ Tensor attend_eagerly(Heads& heads, const AttentionCall& call, Tensor& weights) 
 // Mirrors integrations/sdpa_attention.py, sdpa_attention_forward.
 Tensor attend_with_sdpa(Heads& heads, const AttentionCall& call) {
   const Behaviour& behaviour = runtime().behaviour;
-  if (call.mask || call.repeats_heads || !behaviour.sdpa_takes_grouped_heads) repeat_kv_heads(heads);
+  const bool is_ascend = runtime().device.platform == Platform::ascend;
+  const bool takes_grouped_heads = behaviour.sdpa_takes_grouped_heads && !(is_ascend && behaviour.ascend_repeats_heads);
+  if (call.mask || call.repeats_heads || !takes_grouped_heads) repeat_kv_heads(heads);
   if (!behaviour.sdpa_takes_strided_heads && (call.mask || !behaviour.attends_inline)) {
     for (Tensor* states : {&heads.query, &heads.key, &heads.value}) *states = contiguous(*states);
   }
-  return contiguous(transpose(sdpa(heads.query, heads.key, heads.value, call.mask, call.dropout_rate), 1, 2));
+  Tensor mask = call.mask;
+  if (is_ascend && behaviour.ascend_gets_boolean_masks && mask && is_float(mask.dtype())) {
+    mask = empty_like("logical_not", empty_like("to", mask, DType::boolean));
+  }
+  return contiguous(transpose(sdpa(heads.query, heads.key, heads.value, mask, call.dropout_rate), 1, 2));
 }
 
 // Mirrors integrations/flash_attention.py, flash_attention_forward. With padding, the real tokens are gathered for the

@@ -124,7 +124,8 @@ Tensor SparseMoe::activate(const Tensor& gate_up) const {
 // copies are sorted by expert.
 Tensor SparseMoe::run_grouped(const Tensor& rows, const Tensor& scores) const {
   const auto indices = [&] { return empty("argsort", Shape{scores.numel()}, DType::int64); };
-  const Tensor copies = gather_rows(rows, indices());
+  const Behaviour& behaviour = runtime().behaviour;
+  const Tensor copies = behaviour.experts_copy_tokens_twice ? gather_rows(rows, indices()) : rows;
   const Tensor order = indices();
   const Tensor sorted = gather_rows(copies, order);
   const Tensor gate_up_bias = gate_up_bias_ ? gather_rows(gate_up_bias_, order) : Tensor();
@@ -133,11 +134,17 @@ Tensor SparseMoe::run_grouped(const Tensor& rows, const Tensor& scores) const {
     Tensor y = grouped_linear(x, weights);
     return bias ? add({std::move(y), bias}) : y;
   };
-  const Tensor gate_up = project(sorted, gate_up_, gate_up_bias);
-  const Tensor activated = activate(gate_up);
-  Tensor outputs = project(activated, down_, down_bias);
-  outputs = mul({outputs, reshape(scores, {scores.numel(), 1})});
-  const Tensor restored = gather_rows(outputs, indices());
+  const bool reuses_variables = behaviour.experts_reuse_variables;
+  Tensor gate_up = project(sorted, gate_up_, gate_up_bias);
+  Tensor activated = activate(gate_up);
+  if (reuses_variables) gate_up = {};
+  Tensor projected = project(activated, down_, down_bias);
+  if (reuses_variables) activated = {};
+  Tensor weighted = mul({projected, reshape(scores, {scores.numel(), 1})});
+  if (!reuses_variables) projected = {};
+  if (behaviour.experts_mask_outputs) weighted = mask_in_place(weighted);
+  const Tensor restored = gather_rows(weighted, indices());
+  if (reuses_variables) weighted = {};
   return to(reshape(sum(reshape(restored, {rows.size(0), spec_.per_token, rows.size(1)}), 1), rows.shape()),
             rows.dtype());
 }

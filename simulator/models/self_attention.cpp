@@ -69,7 +69,8 @@ Tensor SelfAttention::operator()(const Tensor& hidden, const LayerInputs& inputs
     } else if (spec_.rotates) {
       rotate(heads.query, heads.key, rotary, model_.rotary);
     }
-    update_cache(heads, inputs, behaviour.cache_copies_states && !spec_.has_own_cache);
+    const bool has_own_cache = spec_.has_own_cache && (model_.uses_remote_code || behaviour.hybrids_have_own_cache);
+    update_cache(heads, inputs, behaviour.cache_copies_states && !has_own_cache);
 
     // Inline code overwrites the module's own variables; a function has its own, which end with it.
     const bool is_inline = behaviour.attends_inline || model_.uses_remote_code;

@@ -4,6 +4,7 @@
 
 #include "simulator/operators/attention.hpp"
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/liger.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
@@ -20,7 +21,11 @@ Tensor row_indices(Count rows) { return empty("arange", Shape{rows}, DType::int6
 }  // namespace
 
 VisionBlock::VisionBlock(Module& parent, const std::string& name, const ModelSpec& spec, Attention kind)
-    : Block(parent, name), spec_(*spec.vision), kind_(kind), dtype_(spec.dtype) {
+    : Block(parent, name),
+      spec_(*spec.vision),
+      kind_(kind),
+      dtype_(spec.dtype),
+      fuses_rotary_(spec.liger.tower_rotary) {
   const Count width = spec_.width;
   first_norm_ = add_norm(*this, spec_.names.first_norm, spec, width);
   second_norm_ = add_norm(*this, spec_.names.second_norm, spec, width);
@@ -70,6 +75,10 @@ Heads VisionBlock::project(const Tensor& x, const VisionInputs& inputs) const {
   if (spec_.has_fixed_size()) return {as_heads(projected(2)), as_heads(projected(0)), as_heads(projected(1))};
   const std::vector<Tensor> parts = split(projected(0), -1, {spec_.width, spec_.width, spec_.width});
   Heads heads{as_heads(parts[0]), as_heads(parts[1]), as_heads(parts[2])};
+  if (fuses_rotary_) {  // liger_kernel/transformers/rope.py, liger_rotary_pos_emb_vision
+    const std::array wide = {liger_rotate(to(heads.query, DType::fp32)), liger_rotate(to(heads.key, DType::fp32))};
+    return {to(wide[0], heads.query.dtype()), to(wide[1], heads.key.dtype()), heads.value};
+  }
   rotate(heads.query, heads.key, inputs.rotary, {.kind = Rotary::Kind::in_fp32});
   return heads;
 }

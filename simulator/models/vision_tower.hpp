@@ -26,6 +26,7 @@ class VisionBlock final : public Block {
   const VisionSpec& spec_;
   Attention kind_;
   DType dtype_;
+  bool fuses_rotary_;
   Norm* first_norm_ = nullptr;
   Norm* second_norm_ = nullptr;
   Module* attention_ = nullptr;

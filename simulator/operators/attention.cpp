@@ -88,18 +88,23 @@ Tensor length_major(const char* op, const Tensor& like) {
   return empty(op, layout.transposed(1, 2), like.dtype());
 }
 
+// The kernel wants the mask's rows aligned, so each call pads a copy of its own, which it saves
+// (aten/src/ATen/native/transformers/attention.cpp, preprocess_mask).
+Tensor aligned(Operand given) {
+  Tensor mask = given.take();
+  if (!mask || mask.size(-1) % kEfficientMaskAlignment == 0) return mask;
+  return pad(mask, -1, round_up(mask.size(-1), kEfficientMaskAlignment));
+}
+
 Tensor efficient_kernel(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask, const Problem& problem) {
   constexpr const char* kOp = "efficient_attention";
   spend_on(problem, Products::forward);
   const Count length = q.size(2);
-  const bool realigns = mask && length % kEfficientMaskAlignment != 0;
-  const Tensor bias =
-      realigns ? workspace(kOp, mask.shape().with(-1, round_up(length, kEfficientMaskAlignment)), mask.dtype()) : mask;
   Tensor output = length_major(kOp, without_data(q.shape().with(-1, v.size(-1)), q.dtype()));
   const Count statistics = needs_grad({q, k, v}) ? round_up(length, kEfficientStatisticsTile) : 0;
   const Tensor log_sum_exp = empty(kOp, {q.size(0), q.size(1), statistics}, DType::fp32);
   const Shape scores{q.size(0), q.size(1), length, round_up(length, kEfficientBiasAlignment)};
-  on_backward(output, {q, k, v, mask}, {q, k, v, output, log_sum_exp, bias}, [=](const Node& node, const Tensor& grad) {
+  on_backward(output, {q, k, v, mask}, {q, k, v, output, log_sum_exp, mask}, [=](const Node& node, const Tensor& grad) {
     constexpr const char* kBackward = "efficient_attention_backward";
     spend_on(problem, Products::backward);
     Gradients grads = {length_major(kBackward, node.saved[0]), length_major(kBackward, node.saved[1]),
@@ -139,7 +144,8 @@ Tensor math_kernel(const Tensor& q, const Tensor& k, const Tensor& v, const Tens
 
 SdpaKernel choose_sdpa_kernel(const Device& device, const SdpaCase& call) {
   if (device.platform == Platform::ascend) {
-    return device.has_flash_attention ? SdpaKernel::ascend_fused : SdpaKernel::math;
+    // op-plugin's ScaledDotProductAttentionKernelNpuOpApi.cpp, scaled_dot_product_attention.
+    return device.has_flash_attention && !call.has_float_mask ? SdpaKernel::ascend_fused : SdpaKernel::math;
   }
   const bool is_ampere_or_later = device.compute_capability >= 80;
   const bool has_large_shared_memory = device.compute_capability % 10 == 0 && device.compute_capability < 120;
@@ -164,16 +170,17 @@ Tensor sdpa(const Tensor& query, const Tensor& key, const Tensor& value, const T
   Problem problem = batched(q.size(0), q.size(2), q.size(1), k.size(1), q.size(3));
   if (mask) problem.keys = k.size(2);  // it cannot skip what a mask hides
 
-  const SdpaCase call{q.dtype(),
-                      problem.head_dim,
-                      static_cast<bool>(mask),
-                      problem.kv_heads != problem.heads,
-                      v.size(3) != q.size(3),
-                      mask && (lacks_batch || !runtime().behaviour.efficient_kernel_takes_mask),
-                      dropout_rate > 0};
+  const SdpaCase call{.dtype = q.dtype(),
+                      .head_dim = problem.head_dim,
+                      .has_mask = static_cast<bool>(mask),
+                      .has_float_mask = mask && is_float(mask.dtype()),
+                      .has_fewer_kv_heads = problem.kv_heads != problem.heads,
+                      .has_narrower_values = v.size(3) != q.size(3),
+                      .rules_out_efficient = mask && (lacks_batch || !runtime().behaviour.efficient_kernel_takes_mask),
+                      .drops_out = dropout_rate > 0};
   switch (choose_sdpa_kernel(runtime().device, call)) {
     case SdpaKernel::flash: return flash_kernel(q, k, v, problem);
-    case SdpaKernel::efficient: return efficient_kernel(q, k, v, additive(bias, q.dtype()), problem);
+    case SdpaKernel::efficient: return efficient_kernel(q, k, v, aligned(additive(bias, q.dtype())), problem);
     case SdpaKernel::math: return math_kernel(q, k, v, additive(bias, q.dtype()), dropout_rate);
     case SdpaKernel::ascend_fused: break;
   }

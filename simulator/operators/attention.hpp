@@ -11,6 +11,7 @@ struct SdpaCase {
   DType dtype = DType::bf16;
   Count head_dim = 0;
   bool has_mask = false;
+  bool has_float_mask = false;
   bool has_fewer_kv_heads = false;
   bool has_narrower_values = false;
   bool rules_out_efficient = false;

@@ -3,6 +3,7 @@
 #include "simulator/operators/autocast.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/spending.hpp"
 
 namespace memplan {
 namespace {
@@ -106,6 +107,13 @@ Tensor sub(Operands inputs) {
 Tensor add_in_place(const Tensor& sum, const Tensor& other) {
   Tensor y = sum.detach();
   pass_gradient(y, {sum, other});
+  return y;
+}
+
+Tensor mask_in_place(const Tensor& x) {
+  Tensor y = x.detach();
+  spend_in_place(x.bytes());
+  on_backward(y, {x}, {}, [](const Node&, const Tensor& grad) { return Gradients{empty_like("masked_fill", grad)}; });
   return y;
 }
 

@@ -6,6 +6,7 @@ namespace memplan {
 
 Tensor add(Operands inputs);
 Tensor add_in_place(const Tensor& sum, const Tensor& other);
+Tensor mask_in_place(const Tensor& x);  // `masked_fill_`
 Tensor sub(Operands inputs);
 Tensor mul(Operands inputs);
 Tensor linear_map(const char* op, Operand input);  // such as a masking: its backward needs neither input nor output

@@ -15,6 +15,15 @@ constexpr Count kMostMultiprocessors = 148;  // each has a row of the weight's g
 
 Tensor packed(const Tensor& tensor) { return contiguous(tensor.detach()); }
 
+// Whether `addmm` adds a chunk's product to the head's gradient, which spares the product and its fp32 copy.
+bool sums_in_place(DType gradient, DType logits) {
+  const Behaviour& behaviour = runtime().behaviour;
+  if (behaviour.liger_sums_in_place) return true;
+  if (runtime().device.compute_capability < 80 || !is_16_bit(logits)) return false;
+  return gradient == DType::fp32 ? behaviour.liger_sums_into_fp32
+                                 : behaviour.liger_reuses_buffers && gradient == logits;
+}
+
 }  // namespace
 
 Tensor liger_norm(Operand input, const Tensor& weight, const Tensor& bias, bool keeps_gradient) {
@@ -66,6 +75,7 @@ Tensor liger_cross_entropy(Operand logits) {
   return loss;
 }
 
+// Mirrors ops/fused_linear_cross_entropy.py, fused_linear_cross_entropy_forward.
 Tensor liger_linear_cross_entropy(const Tensor& hidden, const Tensor& weight) {
   constexpr const char* kOp = "liger_linear_cross_entropy";
   const Count vocabulary = weight.size(0);
@@ -86,12 +96,13 @@ Tensor liger_linear_cross_entropy(const Tensor& hidden, const Tensor& weight) {
       const auto times = [&](const Tensor& /*cast_weight*/, const Shape& shape) {
         return product(kOp, shape, dtype, matrices);
       };
+      if (runtime().behaviour.liger_reuses_buffers) logits = {};
       Tensor next_logits = times(to(weight, dtype), {part.size(0), vocabulary});  // autocast keeps no cast of a view
       logits = std::move(next_logits);
       times(autocast_down(weight), part.shape());
       spend_in_place(logits.bytes());
       if (!weight_grad) continue;
-      if (runtime().behaviour.liger_sums_in_place) {
+      if (sums_in_place(weight_grad.dtype(), dtype)) {
         spend_on(matrices, dtype);
       } else {
         to(product(kOp, weight.shape(), dtype, matrices), DType::fp32);

@@ -39,6 +39,7 @@ class TunedModel {
   const Parameters& saved() const { return has_adapters() ? trainable_ : all_; }
   Count total_parameters() const { return total_parameters_; }  // before any are packed
   bool has_adapters() const { return peft_model_.has_value(); }
+  bool has_value_head() const { return value_head_ != nullptr; }
   std::vector<Parameters> optimizer_groups() const;  // none is empty
 
  private:

@@ -51,8 +51,9 @@ Loss loss_of(const Objective& objective, const Release& release) {
 Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, const Stack& stack) {
   const Release release(stack);
   return {
-      // model/adapter.py, init_adapter.
+      // model/adapter.py, init_adapter. ZeRO-3 loads the weights in its own way, and they are not cast.
       .widens_trainable = !job.is<Chat>() && !is_pure_bf16(train, job),
+      .fsdp_shards_reference = release.shards_reference_under_fsdp(),
       // model/model_utils/checkpointing.py, get_custom_gradient_checkpointing_func.
       .checkpoints_frozen_layers = !release.checkpoints_only_what_trains(),
       .checkpoints_require_input_gradients = true,
@@ -88,7 +89,7 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, 
     model.dtype = (job.zero_stage() == 3 || fsdp_hides_dtype) && !model.quantization.packs() ? DType::fp32 : dtype;
   }
   // model/model_utils/liger_kernel.py, apply_liger_kernel: the other stages need the logits.
-  if (job.uses_liger) model.liger = model.family->ecosystem.liger;
+  if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;
   // With only `use_liger_kernel`, the Trainer patches the built model (transformers/trainer.py, Trainer.__init__).
   model.liger.patches_built_model = !train.flag("enable_liger_kernel");
   if (!is_language_modelling(job.objective)) model.liger.cross_entropy = std::exchange(model.liger.loss, false);

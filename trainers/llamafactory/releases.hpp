@@ -47,6 +47,8 @@ struct Release {
   bool flattens_neat_packing() const { return since({0, 9, 5}); }
   // train/dpo/trainer.py, CustomDPOTrainer.concatenated_forward: it takes the labels out of the batch.
   bool dpo_keeps_labels_back() const { return since({0, 9, 4}); }
+  // The same class's __init__: under FSDP it shards the reference model, which had stayed whole on each device.
+  bool shards_reference_under_fsdp() const { return since({0, 9, 5}); }
 
   // launcher.py, launch (in 0.9.3 cli.py, main): under torchrun it sets PYTORCH_CUDA_ALLOC_CONF, unless OPTIM_TORCH=0.
   bool expands_segments() const { return since({0, 9, 3}); }

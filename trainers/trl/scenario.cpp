@@ -79,7 +79,7 @@ Scenario read_scenario(const Sources& sources) {
   ModelSpec& model = scenario.model;
   model.dtype = loaded_dtype(sources, scenario.warnings);
   // transformers/integrations/liger.py, apply_liger_kernel. Without labels, the fused loss does not run.
-  if (job.uses_liger) model.liger = model.family->ecosystem.liger;
+  if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;
   model.liger.patches_built_model = true;
   model.liger.loss &= !job.is<Dpo>();
   if (job.reference == Reference::copy) {

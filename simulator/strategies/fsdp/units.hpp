@@ -39,6 +39,8 @@ class FsdpEngine : public Engine {
   std::size_t unit_of(const Module& module) const;
   std::size_t root() const { return units_.size() - 1; }
   Place shard_place() const { return config_.offloads ? Place::pinned : Place::device; }
+  // accelerate adds autocast to the model that it prepares. A reference model is wrapped without it.
+  std::optional<DType> autocast() const { return model_.trainable().empty() ? std::nullopt : job_.half_precision; }
   void spend_on_collective(Bytes whole, bool is_prefetched, bool reduces = false) const;
 
   const TunedModel& model_;

@@ -79,7 +79,7 @@ class Fsdp1 final : public FsdpEngine {
     next_started_ = 0;
     drop_gradients();  // `zero_grad` reaches only the original parameters
     enter(root(), {});
-    ModelOutput output = run_under_autocast(model_, job_.half_precision, batch);
+    ModelOutput output = run_under_autocast(model_, autocast(), batch);
     leave(root(), output.loss ? output.loss : output.logits);
     return output;
   }

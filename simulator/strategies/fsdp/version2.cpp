@@ -34,8 +34,8 @@ class Fsdp2 final : public FsdpEngine {
  public:
   Fsdp2(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks)
       : FsdpEngine(model, job, config, ranks, false), groups_(units_.size()) {
-    const bool widens_all = job.half_precision && runtime().behaviour.fsdp2_widens_frozen &&
-                            model.all().front()->tensor.dtype() != DType::fp32;
+    const Fsdp2Widens widens = job.half_precision ? runtime().behaviour.fsdp2_widens : Fsdp2Widens::nothing;
+    const bool widens_all = widens == Fsdp2Widens::all_weights && model.all().front()->tensor.dtype() != DType::fp32;
     const bool comes_from_host = job.recipe.loads_on_host && !config.fills_from_rank0;
     std::vector<Tensor> replaced;  // accelerate holds the state dict, and FSDP its first shards, until set-up ends
     for (const Parameter* parameter : model.all()) replaced.push_back(parameter->tensor.detach());
@@ -46,11 +46,16 @@ class Fsdp2 final : public FsdpEngine {
       if (unit == root()) replaced.push_back(model.all().back()->tensor.detach());  // A loop's variable still holds it.
       for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.drop_data();
     }
+    // A tied head is in the state dict too, so it gets a shard of its own until it is tied again
+    // (fsdp2_load_full_state_dict).
+    const Parameter& head = *model.module().lm_head->own_parameters().front();
+    if (config.fills_from_rank0 && head.owner != model.module().lm_head->id()) make_shard(head);
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       const std::vector<Tensor> first_shards = groups_[unit].shards;
       for (std::size_t i = 0; const Parameter* parameter : units_[unit].parameters) {
         Tensor& shard = groups_[unit].shards[i++];
-        if (shard.dtype() != DType::fp32 && (widens_all || (job.half_precision && parameter->is_trainable()))) {
+        if (shard.dtype() != DType::fp32 &&
+            (widens_all || (widens == Fsdp2Widens::what_trains && parameter->is_trainable()))) {
           if (!comes_from_host) replaced.push_back(shard);
           shard = buffer_for(*parameter, "to", Role::weights, shard.numel(), DType::fp32, shard_place());
         }
@@ -65,9 +70,12 @@ class Fsdp2 final : public FsdpEngine {
     const Scoped hooks(runtime().module_hooks, this);
     enter(root(), {});
     ModelOutput output =
-        run_under_autocast(model_, runtime().behaviour.fsdp2_autocasts ? job_.half_precision : std::nullopt, batch);
+        run_under_autocast(model_, runtime().behaviour.fsdp2_autocasts ? autocast() : std::nullopt, batch);
     leave(root(), output.loss ? output.loss : output.logits);
     last_arrived_ = {};
+    // The policy's `output_dtype` narrows logits that the head has widened (_fsdp_state.py, FSDPState._post_forward).
+    const Scoped scope(runtime().scope, {model_.module().loss_scope->id(), Role::logits});
+    if (output.logits && job_.half_precision) output.logits = to(output.logits, *job_.half_precision);
     return output;
   }
 
@@ -113,10 +121,11 @@ class Fsdp2 final : public FsdpEngine {
   Tensor make_shard(const Parameter& parameter) {
     const DType dtype = parameter.tensor.dtype();
     const Count numel = padded_numel(parameter) / config_.group;
+    const bool is_uneven = padded_numel(parameter) > parameter.numel();
     const Tensor whole =
         buffer_for(parameter, "weight", Role::weights, parameter.tensor.has_data() ? 0 : parameter.numel(), dtype);
     const Tensor shard = buffer_for(parameter, "shard", Role::weights, numel, dtype);
-    buffer_for(parameter, "scatter", Role::weights, config_.fills_from_rank0 ? numel : 0, dtype);
+    buffer_for(parameter, "scatter", Role::weights, config_.fills_from_rank0 && is_uneven ? numel : 0, dtype);
     largest_gather_ = std::max(largest_gather_, parameter.numel());
     return config_.offloads ? buffer_for(parameter, "shard", Role::weights, numel, dtype, Place::pinned) : shard;
   }

@@ -4,6 +4,12 @@
 
 namespace memplan {
 
+std::map<DType, Parameters> by_dtype(const Parameters& parameters) {
+  std::map<DType, Parameters> found;
+  for (Parameter* parameter : parameters) found[parameter->tensor.dtype()].push_back(parameter);
+  return found;
+}
+
 Tensor converted(Count numel, DType from, DType to, Role role) {
   return from == to ? Tensor() : buffer("to", role, numel, to);
 }

@@ -1,8 +1,13 @@
 #pragma once
 
+#include <map>
+
 #include "simulator/strategies/engine.hpp"
 
 namespace memplan {
+
+// Those of each dtype, the narrowest first. ZeRO-3 keeps fp32 adapters apart from 16-bit weights that train.
+std::map<DType, Parameters> by_dtype(const Parameters& parameters);
 
 // `tensor.to(dtype)` outside autograd, for a flat run of `numel` elements. Empty if nothing has to be converted.
 Tensor converted(Count numel, DType from, DType to, Role role);

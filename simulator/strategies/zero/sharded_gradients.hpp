@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "simulator/strategies/zero/shards.hpp"
 
 namespace memplan {
@@ -15,21 +17,29 @@ class ShardedGradients {
   void check_for_overflow() const;
 
  private:
-  void reduce(bool ends_step);
-  void store(const Parameter& parameter, bool ends_step) const;
+  // The gradients of one dtype.
+  struct Bucket {
+    Tensor buffer;
+    Tensor sums;
+    Parameters waiting;
+    Count waiting_numel = 0;
+  };
+
+  void reduce(Bucket& bucket, bool ends_step);
+  void store(const Parameter& parameter, Place sums, bool ends_step) const;
 
   const DeepSpeed& config_;
   const Shards& shards_;
-  DType dtype_;
   Count ranks_;
   Stream stream_;
-  Tensor bucket_;
-  Tensor idle_bucket_;
-  Tensor sums_;
-  Holding holds_buckets_{Holder::zero_buckets, bucket_, idle_bucket_};
-  Holding holds_gradients_{Holder::zero_gradients, sums_};
-  Parameters waiting_;
-  Count waiting_numel_ = 0;
+  std::map<DType, Bucket> buckets_;
+  Tensor staging_;
+  Holding holding_{[this](References& references) {
+    for (const auto& [dtype, bucket] : buckets_) {
+      references.add(Holder::zero_buckets, bucket.buffer);
+      references.add(Holder::zero_gradients, bucket.sums);
+    }
+  }};
 };
 
 }  // namespace memplan

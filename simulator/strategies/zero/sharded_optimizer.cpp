@@ -11,17 +11,20 @@ namespace memplan {
 
 // Mirrors _create_fp16_partitions_with_defragmentation, and then _setup_for_real_optimizer.
 ShardedOptimizer::ShardedOptimizer(const TunedModel& model, const Job& job, const DeepSpeed& config, Shards& shards)
-    : config_(config), shards_(shards), dtype_(model.trainable().front()->tensor.dtype()), optimizer_(model, job) {
+    : config_(config), shards_(shards), optimizer_(model, job) {
   const Offload& offload = config.parameter_offload;
   Count room_on_host = offload.to_nvme() ? offload.max_in_cpu : std::numeric_limits<Count>::max();
-  if (!offload) pack_on_device(model.trainable());
+  for (const auto& [dtype, parameters] : by_dtype(model.trainable())) {
+    if (!offload) pack_on_device(parameters, dtype);
+  }
   for (const Parameters& group : model.optimizer_groups()) {
     std::vector<SubGroup> sub_groups = split(group);
     if (offload) pack_on_host(sub_groups, room_on_host);
     sub_groups_.insert(sub_groups_.end(), sub_groups.begin(), sub_groups.end());
   }
   largest_ = std::ranges::max(sub_groups_, {}, &SubGroup::numel).numel;
-  if (swaps_parameters_) kept_.push_back(buffer("swap buffer", Role::weights, largest_, dtype_, Place::host));
+  if (swaps_parameters_)
+    kept_.push_back(buffer("swap buffer", Role::weights, largest_, sub_groups_.front().dtype, Place::host));
   make_masters();
   make_gradients();
 }
@@ -29,22 +32,26 @@ ShardedOptimizer::ShardedOptimizer(const TunedModel& model, const Job& job, cons
 // Mirrors _create_fp16_sub_groups.
 std::vector<ShardedOptimizer::SubGroup> ShardedOptimizer::split(const Parameters& group) const {
   std::vector<SubGroup> sub_groups;
-  for (Parameter* parameter : group) {
-    if (sub_groups.empty() || sub_groups.back().numel >= config_.sub_group) sub_groups.emplace_back();
-    sub_groups.back().parameters.push_back(parameter);
-    sub_groups.back().numel += shards_.shard_numel(*parameter);
+  for (const auto& [dtype, parameters] : by_dtype(group)) {
+    sub_groups.push_back({dtype});
+    for (Parameter* parameter : parameters) {
+      const SubGroup& last = sub_groups.back();
+      if (!last.parameters.empty() && last.numel >= config_.sub_group) sub_groups.push_back({dtype});
+      sub_groups.back().parameters.push_back(parameter);
+      sub_groups.back().numel += shards_.shard_numel(*parameter);
+    }
   }
   return sub_groups;
 }
 
 // Mirrors defragment.
-void ShardedOptimizer::pack_on_device(const Parameters& trainable) {
-  const Count numel = shards_.shard_numel(trainable);
-  const Tensor on_host = buffer("defragment", Role::weights, numel, dtype_, Place::host);
-  for (const Parameter* parameter : trainable) shards_.move_shard(*parameter, {});
+void ShardedOptimizer::pack_on_device(const Parameters& parameters, DType dtype) {
+  const Count numel = shards_.shard_numel(parameters);
+  const Tensor on_host = buffer("defragment", Role::weights, numel, dtype, Place::host);
+  for (const Parameter* parameter : parameters) shards_.move_shard(*parameter, {});
   runtime().record(Event::Kind::empty_cache);
-  const Tensor flat = buffer("shards", Role::weights, numel, dtype_);
-  for (const Parameter* parameter : trainable) shards_.move_shard(*parameter, flat);
+  const Tensor flat = buffer("shards", Role::weights, numel, dtype);
+  for (const Parameter* parameter : parameters) shards_.move_shard(*parameter, flat);
 }
 
 // Mirrors _create_param_groups_fp16_flat_cpu_memory. This buffer is pinned whatever `pin_memory` says. Sub-groups for
@@ -52,7 +59,7 @@ void ShardedOptimizer::pack_on_device(const Parameters& trainable) {
 void ShardedOptimizer::pack_on_host(std::vector<SubGroup>& sub_groups, Count& room) {
   Count numel = 0;
   for (const SubGroup& sub_group : sub_groups) numel += sub_group.numel;
-  const Tensor flat = host_buffer("shards", Role::weights, std::min(numel, room), dtype_, true);
+  const Tensor flat = host_buffer("shards", Role::weights, std::min(numel, room), sub_groups.front().dtype, true);
   room -= flat.numel();
   Count end = 0;
   for (const SubGroup& sub_group : sub_groups) {
@@ -80,7 +87,7 @@ void ShardedOptimizer::make_masters() {
           buffer("optimizer", Role::optimizer, kSwappedCopies * sub_group.numel, DType::fp32, Place::nvme);
       continue;
     }
-    if (dtype_ != DType::fp32 || bool{offload} != bool{config_.parameter_offload}) {
+    if (sub_group.dtype != DType::fp32 || bool{offload} != bool{config_.parameter_offload}) {
       widened = buffer("to", Role::optimizer, sub_group.numel, DType::fp32, place);
     }
     if (offload) {
@@ -111,16 +118,16 @@ void ShardedOptimizer::step() {
   const bool is_on_device = !config_.optimizer_offload;
   for (const SubGroup& sub_group : sub_groups_) {
     for (const Parameter* parameter : sub_group.parameters) {  // for the norm
-      if (is_on_device) converted(shards_.shard_numel(*parameter), dtype_, DType::fp64, Role::gradients);
+      if (is_on_device) converted(shards_.shard_numel(*parameter), sub_group.dtype, DType::fp64, Role::gradients);
     }
   }
   for (const SubGroup& sub_group : sub_groups_) {
     Tensor gradient;
     if (is_on_device && sub_group.parameters.size() > 1) {
-      gradient = buffer("flatten", Role::gradients, sub_group.numel, dtype_);
+      gradient = buffer("flatten", Role::gradients, sub_group.numel, sub_group.dtype);
     }
-    if (is_on_device && dtype_ != DType::fp32) {
-      gradient = converted(sub_group.numel, dtype_, DType::fp32, Role::gradients);
+    if (is_on_device && sub_group.dtype != DType::fp32) {
+      gradient = converted(sub_group.numel, sub_group.dtype, DType::fp32, Role::gradients);
     }
     if (sub_group.is_swapped) {
       runtime().spend(&Work::nvme_bytes, 2 * sub_group.master.bytes());  // in, and out again
@@ -136,12 +143,12 @@ void ShardedOptimizer::step() {
 // weights are bfloat16. Otherwise they come back whole, and are cast on the device.
 void ShardedOptimizer::return_weights(const SubGroup& sub_group) {
   constexpr Count kPiece = 1 << 26;
-  transfer(sub_group.numel * size_of(dtype_), sub_group.master.place());
+  transfer(sub_group.numel * size_of(sub_group.dtype), sub_group.master.place());
   if (sub_group.master.place() != Place::pinned) return;
-  if (dtype_ != DType::bf16 || !(config_.forces_cpu_adam || config_.names_optimizer)) {
+  if (sub_group.dtype != DType::bf16 || !(config_.forces_cpu_adam || config_.names_optimizer)) {
     buffer("updated weights", Role::optimizer, sub_group.numel, DType::fp32);
   } else if (!pieces_) {
-    pieces_ = host_buffer("updated weights", Role::optimizer, 2 * kPiece, dtype_, true);
+    pieces_ = host_buffer("updated weights", Role::optimizer, 2 * kPiece, sub_group.dtype, true);
   }
 }
 

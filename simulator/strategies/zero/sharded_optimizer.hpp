@@ -19,6 +19,7 @@ class ShardedOptimizer {
 
  private:
   struct SubGroup {
+    DType dtype = DType::fp32;
     Parameters parameters;
     Count numel = 0;  // of the shards
     Tensor master;
@@ -27,14 +28,13 @@ class ShardedOptimizer {
 
   void return_weights(const SubGroup& sub_group);
   std::vector<SubGroup> split(const Parameters& group) const;
-  void pack_on_device(const Parameters& trainable);
+  void pack_on_device(const Parameters& parameters, DType dtype);
   void pack_on_host(std::vector<SubGroup>& sub_groups, Count& room);
   void make_masters();
   void make_gradients();
 
   const DeepSpeed& config_;
   Shards& shards_;
-  DType dtype_;
   Optimizer optimizer_;
   std::vector<SubGroup> sub_groups_;
   Count largest_ = 0;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
 #include "simulator/strategies/zero/common.hpp"
 #include "simulator/tensors/spending.hpp"
@@ -95,9 +94,7 @@ void Shards::start_gather(const Parameters& parameters, Overlap overlap) {
     shard_on_device(only);
   } else {
     gather->parameters = parameters;
-    std::map<DType, Parameters> by_dtype;
-    for (Parameter* parameter : parameters) by_dtype[parameter->tensor.dtype()].push_back(parameter);
-    for (const auto& [dtype, members] : by_dtype) {
+    for (const auto& [dtype, members] : by_dtype(parameters)) {
       gather->flat.push_back(buffer("all_gather", Role::gathered_weights, shard_numel(members) * ranks_, dtype));
       std::vector<Tensor> sources;
       for (const Parameter* parameter : members) sources.push_back(shard_on_device(*parameter));

@@ -94,17 +94,22 @@ class Zero3 final : public Engine {
   // Mirrors DeepSpeedZeroOptimizer_Stage3.step, whose _post_step gathers the persistent parameters again.
   void step() override {
     coordinator_.release_all();
-    if (job_.half_precision == DType::fp16) gradients_.check_for_overflow();
+    if (job_.half_precision == DType::fp16 && runtime().behaviour.stage3_overflow_check_copies)
+      gradients_.check_for_overflow();
     optimizer_.step();
     shards_.gather(coordinator_.persistent());
   }
 
-  // The save lies between checkpoint_event_prologue and checkpoint_event_epilogue.
+  // The save lies between checkpoint_event_prologue and checkpoint_event_epilogue. The Trainer leaves the frozen
+  // weights out only for a PEFT model, and a value head's wrapper hides that (transformers' trainer.py,
+  // Trainer.save_model).
   void save() override {
     coordinator_.release_all();
-    if (config_.gathers_at_save || model_.has_adapters()) {
+    const bool spares_frozen =
+        model_.has_adapters() && !model_.has_value_head() && !runtime().behaviour.saving_gathers_frozen_weights;
+    if (config_.gathers_at_save || spares_frozen) {
       for (const Module* module : model_.module().modules()) shards_.visit(module->own_parameters());
-      runtime().recording.host_bytes_of_saver = bytes_of(model_.saved());
+      runtime().recording.host_bytes_of_saver = bytes_of(spares_frozen ? model_.trainable() : model_.all());
     } else if (!config_.parameter_offload) {
       const Count frozen = shards_.shard_numel(model_.all()) - shards_.shard_numel(model_.trainable());
       pass_through_host("frozen shards", frozen * size_of(model_.base().front()->tensor.dtype()));
