@@ -26,10 +26,13 @@ def draw_adapters(draw: random.Random, case: Case) -> None:
         train["use_dora"] = True
     if draw.random() < 0.15 and "lm_head" not in train["lora_target"]:
         train["additional_target"] = draw.choice(["embed_tokens,lm_head", "lm_head", "norm"])
-        if zero_stage(case) == 3:  # DeepSpeed's hooks crash on a copied module whose input needs a gradient
+        # Older DeepSpeed's hooks crash on a copied module whose input needs a gradient.
+        if zero_stage(case) == 3 and not case["stack"]["deepspeed"].startswith("0.20"):
             train["additional_target"] = "embed_tokens"
     if not (train.get("bf16") or train.get("fp16")):
         return
+    if "additional_target" in train and case["stack"]["deepspeed"].startswith("0.20"):
+        (case["deepspeed"] or {}).pop("offload_param", None)  # Offloaded parameters must have one dtype.
     if draw.random() < 0.15:
         train["upcast_layernorm"] = True
     if draw.random() < 0.3 and is_recent(case) and "use_dora" not in train:
@@ -61,6 +64,8 @@ def draw_methods(draw: random.Random, case: Case) -> None:
     train, config = case["train"], model_config(case)
     if sees_images(config) and not mask_holds_values(case, config):
         case["tokens"] = train["cutoff_len"] = 496
+    if train["stage"] == "kto" and sees_images(config) and case["stack"]["transformers"] == "5.6.0":
+        train["stage"] = "dpo"  # KTO passes no positions, and the model then wants token types that it does not get.
     if train["stage"] == "dpo":
         train["pref_loss"] = draw.choice(["sigmoid", "sigmoid", "simpo", "orpo"])
     if train["stage"] in ("dpo", "kto") and train["finetuning_type"] != "lora":
@@ -81,6 +86,9 @@ def draw_methods(draw: random.Random, case: Case) -> None:
         train["optim"] = draw.choice(OPTIMIZERS if is_recent(case) else OPTIMIZERS[1:])
     if draw.random() < 0.2 and is_recent(case):
         train["enable_liger_kernel"] = True
+        is_ddp = not case["deepspeed"] and case["devices"] > 1
+        if is_ddp and "lm_head" in train.get("lora_target", ""):
+            train["lora_target"] = "all"  # Liger's loss passes over the head's adapter, for which DDP then waits.
     if sees_images(config) and train["stage"] != "pt":
         draw_pictures(draw, case, config["vision_config"].get("patch_size", 14))
     if "linear_key_head_dim" in config.get("text_config", config):

@@ -49,7 +49,9 @@ Count add_pictures(const Media& media, const VisionSpec& tower, Count tokens, Ba
 
 BatchShape with_packing(BatchShape batch, const Scenario& scenario) {
   const Job& job = scenario.job;
-  batch.has_position_ids = job.is<Supervised>() && job.packs;
+  // A picture's size moves the positions after it, so each sample has its own (modeling_qwen2_vl.py, get_rope_index).
+  const bool places_patches = scenario.model.vision && !scenario.model.vision->has_fixed_size();
+  batch.has_position_ids = places_patches || (job.is<Supervised>() && job.packs);
   batch.has_square_mask = job.separates_packed && job.attention != Attention::flash;
   if (job.separates_packed && job.attention == Attention::flash) {  // it drops the padding, or leaves that to attention
     batch.padding = job.recipe.flattens_packed_rows ? 0 : std::max<Count>(batch.padding, 1);

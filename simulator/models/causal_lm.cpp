@@ -124,14 +124,16 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
       spec_.rotary.differs_by_layer_kind ? shared_rotary_tables(batch.shape, embeddings) : rotary;
   Tensor hidden = spec_.scaling == EmbeddingScaling::in_decoder ? mul_scalar(embeddings) : embeddings;
   const std::size_t levels = spec_.vision ? spec_.vision->deepstack_blocks.size() : 0;
+  const bool keeps_hidden_states = batch.wanted == Wanted::values || batch.wants_hidden_states;
   for (std::size_t i = 0; i < layers_.size(); ++i) {
-    if (batch.wanted == Wanted::values || batch.wants_hidden_states) collected.hidden_states.push_back(hidden);
+    if (keeps_hidden_states) collected.hidden_states.push_back(hidden);
     const LayerSpec& layer = spec_.layers[i];
     const bool slides = layer.window() > 0;
     const Tensor& mask = slides ? masks.sliding : masks.full;
     hidden = (*layers_[i])(hidden, {batch.shape, layer.attention() != nullptr ? mask : Tensor(),
                                     slides ? sliding_rotary : rotary, &collected});
     for (std::size_t level = i; i < levels && level < deepstack.size(); level += levels) {
+      if (keeps_hidden_states && level == i) collected.hidden_states.push_back(hidden);  // A hook has taken it.
       hidden = clone(hidden);
       const Tensor indices = empty("nonzero", Shape{deepstack[level].size(0)}, DType::int64);
       const Tensor rows = gather_rows(reshape(hidden, {hidden.numel() / hidden.size(-1), hidden.size(-1)}), indices);

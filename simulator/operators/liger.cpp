@@ -132,9 +132,10 @@ Tensor liger_experts(const Tensor& rows, const Tensor& gate_up, const Tensor& do
                 spend_on(matrices, grad.dtype());  // for the input, and then for the weights
                 spend_on(matrices, grad.dtype());
                 const Count width = node.saved[2].size(2);
-                const std::array scratch = {routed(2 * width), routed(width), routed(grad.size(-1))};
-                return Gradients{empty_like(kOp, grad), empty_like(kOp, node.saved[1]), empty_like(kOp, node.saved[2]),
-                                 routed(1)};
+                const std::array scratch = {routed(2 * width), routed(width)};
+                const Tensor of_down = empty_like(kOp, node.saved[2]);
+                const Tensor of_copies = routed(grad.size(-1));
+                return Gradients{empty_like(kOp, grad), empty_like(kOp, node.saved[1]), of_down, routed(1)};
               });
   return y;
 }

@@ -25,15 +25,16 @@ Gradients zero3_linear_backward(const Node& node, const Tensor& grad) {
   return grads;
 }
 
+// The weight is the last of the inputs, since its gradient passes through a transpose and arrives after the bias's.
 Gradients linear_backward(const Node& node, const Tensor& grad) {
   Gradients grads;
   const Tensor rows = reshape(grad, as_rows(grad.shape()));
-  for (const std::size_t input : {1, 0}) {
+  for (const std::size_t input : {2, 0}) {
     if (!node.needs(input)) continue;
     grads[input] = linear_gradient(node, input, grad);
     grads[input].impl()->is_view = true;  // of the two-dimensional product
   }
-  if (node.needs(2)) grads[2] = empty("sum", Shape{grad.size(-1)}, grad.dtype());
+  if (node.needs(1)) grads[1] = empty("sum", Shape{grad.size(-1)}, grad.dtype());
   return grads;
 }
 
@@ -89,7 +90,7 @@ Tensor linear(Operand input, const Tensor& weight, const Tensor& bias) {
   const Inputs saved = {saved_if(w.requires_grad(), x), saved_if(x.requires_grad(), view)};
   before_kernel({x, w, b}, saved);
   Tensor y = kernel();
-  on_backward(y, {x, w, b}, saved, &linear_backward);
+  on_backward(y, {x, b, w}, saved, &linear_backward);
   return y;
 }
 
@@ -110,7 +111,8 @@ Tensor grouped_linear(const Tensor& rows, const Tensor& weights) {
   const Tensor view = weights.detach();
   Tensor y = product("grouped_mm", x.shape().with(-1, weights.size(1)), x.dtype(),
                      {ceil_div(x.size(0), weights.size(0)), x.size(-1), weights.size(1), weights.size(0)});
-  on_backward(y, {x, weights}, {saved_if(weights.requires_grad(), x), saved_if(x.requires_grad(), view)},
+  const Tensor no_bias;
+  on_backward(y, {x, no_bias, weights}, {saved_if(weights.requires_grad(), x), saved_if(x.requires_grad(), view)},
               &linear_backward);
   return y;
 }

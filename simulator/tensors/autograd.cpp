@@ -162,7 +162,8 @@ void backward(const Tensor& output, const Tensor& grad) {
       if (!node->needs(i)) continue;
       Node* input = node->inputs[i].get();
       hand_in(std::move(grads[i]), *input);
-      if (--input->pending == 0) ready.insert(std::upper_bound(ready.begin(), ready.end(), input, is_older), input);
+      // Only leaves can be of one age. The engine's heap gives back the first of two such that it got.
+      if (--input->pending == 0) ready.insert(std::lower_bound(ready.begin(), ready.end(), input, is_older), input);
     }
   }
 }

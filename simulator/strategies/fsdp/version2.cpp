@@ -72,10 +72,10 @@ class Fsdp2 final : public FsdpEngine {
     ModelOutput output =
         run_under_autocast(model_, runtime().behaviour.fsdp2_autocasts ? autocast() : std::nullopt, batch);
     leave(root(), output.loss ? output.loss : output.logits);
-    last_arrived_ = {};
     // The policy's `output_dtype` narrows logits that the head has widened (_fsdp_state.py, FSDPState._post_forward).
     const Scoped scope(runtime().scope, {model_.module().loss_scope->id(), Role::logits});
     if (output.logits && job_.half_precision) output.logits = to(output.logits, *job_.half_precision);
+    last_arrived_ = {};
     return output;
   }
 
