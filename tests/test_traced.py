@@ -4,13 +4,9 @@ from tests.jobs import A100, LORA, warning_ids
 from validation import margin
 from validation.cases import HELD_OUT_RUNS, read_cases, recorded_cases
 from validation.compare import TOLERANCE, check, errors, options_for, real_readings
-from validation.stack import other_stacks
+from validation.stack import named_stacks
 
 CASES = recorded_cases()
-# The most that each figure may be off by. See docs/accuracy.md.
-KNOWN_MISSES = {
-    "4.46-2-16": {"host_resident": 0.025},
-}
 # Sources whose `nvidia-smi` figures the margin does not cover: how many of them, and the largest shortfall in GiB.
 KNOWN_SHORTFALLS = {
     "foundation-model-stack/fms-acceleration": (2, 3),
@@ -26,10 +22,8 @@ def name_of(case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "traced" in case], ids=name_of)
 def test_every_phase_matches_the_real_stack(case):
-    limits = KNOWN_MISSES.get(case["id"], {})
     misses = {figure: error for figure, error in errors(check(case), case["traced"]).items() if abs(error) > TOLERANCE}
-    assert misses.keys() == limits.keys(), misses
-    assert all(abs(error) <= limits[figure] for figure, error in misses.items()), misses
+    assert misses == {}
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "traced" not in case], ids=name_of)
@@ -40,6 +34,12 @@ def test_a_real_run_is_within_the_margin(case):
     for reading in readings:
         assert reading.real - reading.simulated <= report["margin_bytes"], reading.meter
         assert reading.simulated == pytest.approx(reading.real, rel=0.02 if reading.meter == "allocated_bytes" else 0.1)
+
+
+def test_every_recorded_case_names_its_whole_stack():
+    libraries = {"transformers", "torch", "deepspeed", "peft", "accelerate", "liger-kernel"}
+    for case in CASES:
+        assert case["stack"].keys() >= libraries | {case.get("trainer", "llamafactory")}, case["id"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_held_out_runs_pass_the_margin_no_further_than_is_known(held_out, cuda_m
 
 
 def test_only_stacks_that_were_not_traced_get_a_warning(memplan):
-    for versions in other_stacks().values():
+    for versions in named_stacks().values():
         assert warning_ids(memplan.json("check", LORA, *options_for({"devices": 1, "stack": versions}))) == []
     report = memplan.json("check", LORA, *A100, "--stack", "transformers==4.49.0.dev0")
     assert (warning_ids(report), report["stack"]["torch"]) == (["stack_not_traced"], "2.6")
