@@ -83,6 +83,7 @@ struct Report {
   TensorTotals tensors;  // of rank 0
   RankPeak peak;         // of the fullest rank
   std::vector<RankPeak> ranks;
+  Bytes need = 0;  // on the fullest rank, with the waste that the allocator may add
   HostUse host;
   std::optional<Failure> failure;
   std::optional<Speed> speed;  // of training, on a device whose rates are known
