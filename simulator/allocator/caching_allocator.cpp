@@ -7,15 +7,13 @@ namespace memplan {
 namespace {
 
 // These have the names that they have in PyTorch (c10/core/AllocatorConfig.h, c10/cuda/CUDACachingAllocator.cpp).
-constexpr Bytes kMinBlockSize = 512;
-constexpr Bytes kSmallSize = kMiB;
 constexpr Bytes kSmallBuffer = 2 * kMiB;
 constexpr Bytes kLargeBuffer = 20 * kMiB;  // holds several large requests that are each under kMinLargeAlloc
 constexpr Bytes kMinLargeAlloc = 10 * kMiB;
 constexpr Bytes kRoundLarge = 2 * kMiB;
 
 Bytes segment_size(Bytes size) {
-  if (size <= kSmallSize) return kSmallBuffer;
+  if (size <= CachingAllocator::kSmallSize) return kSmallBuffer;
   return size < kMinLargeAlloc ? kLargeBuffer : round_up(size, kRoundLarge);
 }
 
@@ -27,7 +25,7 @@ CachingAllocator::CachingAllocator(const AllocatorSettings& settings, Bytes capa
 // ---- Requests ----
 
 std::optional<CachingAllocator::BlockId> CachingAllocator::allocate(Bytes request, int stream) {
-  const Bytes size = rounded(request);
+  const Bytes size = block_size(request, settings_);
   const std::uint16_t pool = pool_for(size <= kSmallSize, stream);
 
   BlockId id = take_cached(pool, size);
@@ -80,11 +78,7 @@ void CachingAllocator::empty_cache() {
   }
 }
 
-Bytes CachingAllocator::segment_size_for(Bytes request) const { return segment_size(rounded(request)); }
-
-Bytes CachingAllocator::rounded(Bytes request) const {
-  return round_up(std::max<Bytes>(request + settings_.padding, 1), kMinBlockSize);
-}
+Bytes CachingAllocator::segment_size_for(Bytes request) const { return segment_size(block_size(request, settings_)); }
 
 std::uint16_t CachingAllocator::pool_for(bool small, int stream) {
   const auto pool = static_cast<std::uint16_t>(2 * stream + (small ? 0 : 1));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -37,6 +38,12 @@ class CachingAllocator {
   using SegmentPlacer = std::function<Address(Bytes)>;
 
   static constexpr Bytes kUnlimited = Bytes{1} << 56;
+  static constexpr Bytes kMinBlockSize = 512;
+  static constexpr Bytes kSmallSize = kMiB;  // Blocks up to this size have a pool of their own.
+
+  static Bytes block_size(Bytes request, const AllocatorSettings& settings) {
+    return round_up(std::max<Bytes>(request + settings.padding, 1), kMinBlockSize);
+  }
 
   // Without `placer`, each new segment lies above the last.
   CachingAllocator(const AllocatorSettings& settings, Bytes capacity, SegmentPlacer placer = {});
@@ -83,7 +90,6 @@ class CachingAllocator {
 
   static bool is_small(std::size_t pool) { return pool % 2 == 0; }
   std::uint16_t pool_for(bool small, int stream);
-  Bytes rounded(Bytes request) const;
   Bytes page_size(std::size_t pool) const;
   bool is(BlockId id, State state) const { return id != kNone && blocks_[id].state == state; }
 

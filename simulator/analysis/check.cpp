@@ -26,18 +26,6 @@ void add_rank(const RankPeak& peak, Report& report) {
   if (peak.allocated > report.peak.allocated) report.peak = peak;
 }
 
-// A dataset's heaviest batch need not be the worst of its length, and an evaluation's may be far longer.
-Count max_tokens_of(const Scenario& scenario, Count limit, KnownLength known) {
-  if (!scenario.data) return find_max_tokens(scenario, limit, known);
-  known = {.tokens = scenario.longest_sample(), .resident = known.resident};
-  for (const Workload& workload : worst_workloads(scenario, known.tokens)) {
-    const Recording recording = record_training(scenario, workload);
-    known.peak = std::max(known.peak, LifetimeGraph(recording).totals().peak_with_workspaces);
-    known.fits &= judge_device(recording, scenario.cluster).verdict == Verdict::fits;
-  }
-  return find_max_tokens(scenario, limit, known);
-}
-
 bool lacks_linear_attention_kernels(const Scenario& scenario) {
   return scenario.model.delta_rule() != nullptr && !scenario.job.uses_linear_attention_kernels &&
          scenario.cluster.device.platform == Platform::cuda;
@@ -86,21 +74,40 @@ Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workl
     const TensorTotals tensors = lifetimes.totals();
     if (workload.rank == 0 && tensors.peak() > report.tensors.peak()) report.tensors = tensors;
     if (const HostUse host = replay_on_host(recording, scenario); host.peak > report.host.peak) report.host = host;
-    auto [verdict, use] = judge_device(recording, scenario.cluster);
+    auto [verdict, use, need] = judge_device(recording, scenario.cluster);
     report.verdict = std::max(report.verdict, verdict);
     if (use.failure) {
       if (!replayed.first_failure) replayed.first_failure.emplace(*use.failure, workload);
-      known.stranded = use.failure->reserved - use.failure->allocated;
       use = replay_on_device(recording, scenario.cluster.allocator, CachingAllocator::kUnlimited);
     }
     add_rank({workload.rank, use.allocated, use.reserved, use.phase, lifetimes.bytes_by_role_at(use.peak_storage),
               workload, tensors.resident, use.peak_storage},
              report);
-    known.peak = std::max(known.peak, tensors.peak_with_workspaces);
+    if (need > known.need) known.fullest = static_cast<std::size_t>(&workloads.back() - &workload);
+    known.need = std::max(known.need, need);
   }
   known.resident = report.peak.resident;
-  known.fits = report.verdict == Verdict::fits;
+  known.host = report.host.peak;
+  known.fits = report.verdict == Verdict::fits && holds(report.host, scenario.cluster);
+  report.need = known.need;
   return replayed;
+}
+
+bool dataset_fits(Scenario scenario, Count cutoff) {
+  scenario.job.cutoff = cutoff;
+  Report report{.scenario = scenario};
+  DatasetRun run(scenario);
+  replay_all(scenario, run.heaviest(), report);
+  run.follow(report);
+  return report.verdict == Verdict::fits && holds(report.host, scenario.cluster);
+}
+
+// Real batches in a row can waste more than the worst one does, so a cutoff is safe only once its own run has fitted.
+Count longest_fitting_run(const Scenario& scenario, Count cutoff) {
+  for (Count parts = 32; cutoff > 0 && !dataset_fits(scenario, cutoff); parts = std::max<Count>(parts / 2, 2)) {
+    cutoff = round_length(cutoff - ceil_div(cutoff, parts));
+  }
+  return cutoff;
 }
 
 }  // namespace
@@ -119,11 +126,13 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
              if (lacks_linear_attention_kernels(scenario)) faster_peak = peak_with_linear_attention_kernels(scenario);
            }});
 
-  const bool has_enough_ram = holds(report.host, scenario.cluster);
   report.tokens_searched =
       std::max(scenario.job.cutoff, std::min(scenario.model.context_length, scenario.longest_supported()));
   run_all({[&] {
-             if (has_enough_ram) report.max_tokens = max_tokens_of(scenario, report.tokens_searched, replayed.known);
+             report.max_tokens = find_max_tokens(scenario, report.tokens_searched, replayed.known);
+             if (run && report.max_tokens < scenario.job.cutoff) {
+               report.max_tokens = longest_fitting_run(scenario, report.max_tokens);
+             }
            },
            [&] {
              if (is_timed(scenario) && !report.speed) report.speed = simulate_speed(scenario);
@@ -133,10 +142,14 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
              if (options.finds_holders) {
                report.peak.holders = find_holders(scenario, report.peak.workload, report.peak.storage);
              }
+             if (run) run->follow(report);
            }});
 
-  if (run) run->follow(report);
-  if (!has_enough_ram) report.verdict = std::max(report.verdict, Verdict::host_oom);
+  if (run && report.verdict != Verdict::fits && report.max_tokens >= scenario.job.cutoff) {
+    report.max_tokens = longest_fitting_run(scenario, round_length(scenario.longest_sample() - 1));
+  }
+  if (!holds(report.host, scenario.cluster)) report.verdict = std::max(report.verdict, Verdict::host_oom);
+  if (run) run->add_safe_cutoff(report);
   warn_of_hazards(report);
   if (faster_peak) warn_of_linear_attention_fallback(report.peak.allocated - *faster_peak, report);
   return report;

@@ -187,20 +187,26 @@ void DatasetRun::look_around(const RealBatch& batch, const RealBatch& last_repla
 }
 
 void DatasetRun::follow(Report& report) {
-  const Job& job = scenario_.job;
-  const Split& split = scenario_.data->train;
-  DataReport data{.samples = std::ssize(split.rows),
-                  .steps = sampler_.last_step(),
-                  .safe_cutoff = std::min(report.max_tokens, job.cutoff)};
-  data.too_long =
-      job.packs ? (data.safe_cutoff < job.cutoff ? data.samples : 0) : split.longer_than(data.safe_cutoff, job.cutoff);
-  if (!job.packs) {
-    data.dropped_share = 1 - static_cast<double>(split.total_tokens(data.safe_cutoff)) /
-                                 static_cast<double>(split.total_tokens(job.cutoff));
-  }
+  DataReport data{.samples = std::ssize(scenario_.data->train.rows), .steps = sampler_.last_step()};
   find_failure(report, data);
   if (data.fragmentation && data.fragmentation->fails) report.verdict = std::max(report.verdict, Verdict::tight);
   report.data = data;
+}
+
+void DatasetRun::add_safe_cutoff(Report& report) const {
+  if (!report.data) return;
+  const Job& job = scenario_.job;
+  const Split& split = scenario_.data->train;
+  DataReport& data = *report.data;
+  data.safe_cutoff = std::min(report.max_tokens, job.cutoff);
+  if (job.packs) {
+    if (report.verdict == Verdict::fits) data.safe_cutoff = job.cutoff;  // No packed row has another length.
+    data.too_long = data.safe_cutoff < job.cutoff ? data.samples : 0;
+    return;
+  }
+  data.too_long = split.longer_than(data.safe_cutoff, job.cutoff);
+  data.dropped_share = 1 - static_cast<double>(split.total_tokens(data.safe_cutoff)) /
+                               static_cast<double>(split.total_tokens(job.cutoff));
 }
 
 }  // namespace memplan

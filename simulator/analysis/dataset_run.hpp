@@ -16,6 +16,9 @@ class DatasetRun {
   // Given the report on those workloads, adds when the run fails, and what the data are like.
   void follow(Report& report);
 
+  // Given that, the verdict and `max_tokens`, adds the safe cutoff and what it cuts.
+  void add_safe_cutoff(Report& report) const;
+
  private:
   SeenBatch seen(const RealBatch& batch);
   void find_failure(Report& report, DataReport& data);

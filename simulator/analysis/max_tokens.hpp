@@ -7,14 +7,18 @@ namespace memplan {
 // What `check` has already found out about one length.
 struct KnownLength {
   Count tokens = 0;
-  Bytes peak = 0;  // of the tensors and workspaces
+  Bytes need = 0;  // on the device
+  Bytes host = 0;
   Bytes resident = 0;
-  Bytes stranded = 0;  // what the allocator could not use when it failed
+  std::size_t fullest = 0;  // of the workloads, counted from the last
   bool fits = true;
   bool is_worst_batch = true;
 };
 
-// The longest samples, up to `limit`, whose worst batch fits with the margin kept free; 0 if none does.
+// The next length at or below `tokens` that the search tries. They are at most 0.4% apart, or 8 tokens.
+Count round_length(Count tokens);
+
+// The longest samples, up to `limit`, whose worst batch fits; 0 if none does. Every shorter batch needs no more.
 Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known);
 
 }  // namespace memplan

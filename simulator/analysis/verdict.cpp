@@ -1,18 +1,48 @@
 #include "simulator/analysis/verdict.hpp"
 
+#include <algorithm>
 #include <utility>
 
+#include "simulator/allocator/device_need.hpp"
 #include "simulator/graph/lifetime_graph.hpp"
 #include "simulator/loops/training.hpp"
 
 namespace memplan {
+namespace {
+
+Verdict verdict_on(const DeviceUse& use, Bytes need, const Cluster& cluster) {
+  if (use.failure) return Verdict::oom;
+  return need <= room_on_device(cluster) ? Verdict::fits : Verdict::tight;
+}
+
+// The peak of the live bytes of a recording that is still being made. Its need can only be larger.
+class RunningPeak {
+ public:
+  Bytes advance(const Recording& recording) {
+    for (; position_ < recording.events.size(); ++position_) {
+      const Event& event = recording.events[position_];
+      if (event.place == Place::device) peak_ = std::max(peak_, live_ += event.sign() * event.bytes);
+    }
+    return peak_;
+  }
+
+ private:
+  std::size_t position_ = 0;
+  Bytes live_ = 0;
+  Bytes peak_ = 0;
+};
+
+}  // namespace
 
 DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster) {
   const DeviceUse use = replay_on_device(recording, cluster.allocator, cluster.capacity());
-  if (use.failure) return {Verdict::oom, use};
-  const Bytes room = cluster.capacity() - cluster.margin;
-  const bool keeps_margin = use.reserved <= room || !replay_on_device(recording, cluster.allocator, room).failure;
-  return {keeps_margin ? Verdict::fits : Verdict::tight, use};
+  const Bytes need = device_need(recording, cluster.allocator);
+  return {verdict_on(use, need, cluster), use, need};
+}
+
+bool fits_device(const Recording& recording, Bytes need, const Cluster& cluster) {
+  return need <= room_on_device(cluster) &&
+         verdict_on(replay_on_device(recording, cluster.allocator, cluster.capacity()), need, cluster) == Verdict::fits;
 }
 
 Failure describe_failure(const FailedRequest& request, const Scenario& scenario, const Workload& workload) {
@@ -23,11 +53,13 @@ Failure describe_failure(const FailedRequest& request, const Scenario& scenario,
   return {request, workload.rank, recording.describe(request.storage) + (module.empty() ? "" : " in " + module)};
 }
 
-// Most failures come in the first micro-step, so the replay follows the recording and stops it.
+// Most failures come in the first micro-step, so the recording stops once its tensors overfill the card.
 Trial try_out(const Scenario& scenario, const Workload& workload, const std::atomic<bool>& cancelled) {
   const Cluster& cluster = scenario.cluster;
-  DeviceReplay replay(cluster.allocator, cluster.capacity() - cluster.margin);
-  const auto device_holds = [&](const Recording& so_far) { return !cancelled && !replay.advance(so_far).failure; };
+  RunningPeak tensors;
+  const auto device_holds = [&](const Recording& so_far) {
+    return !cancelled && tensors.advance(so_far) <= room_on_device(cluster);
+  };
   const auto host_holds = [&](const Recording& so_far) {
     return !cluster.host_memory || holds(replay_on_host(so_far, scenario), cluster);
   };
@@ -38,7 +70,7 @@ Trial try_out(const Scenario& scenario, const Workload& workload, const std::ato
   const Recording recording = record_training(scenario, workload, {.should_continue = should_continue});
   if (cancelled) return {.fits = false};
   const bool overfills_host = !host_holds(recording);
-  if (device_holds(recording) && !overfills_host) return {};
+  if (!overfills_host && fits_device(recording, device_need(recording, cluster.allocator), cluster)) return {};
   return {false, overfills_host, LifetimeGraph(recording).totals().phase_peak};
 }
 

@@ -10,15 +10,20 @@ namespace memplan {
 struct DeviceVerdict {
   Verdict verdict;
   DeviceUse use;  // on the whole card
+  Bytes need;     // with the allocator's waste
 };
 
-// `oom` if the recording fails on the card, and `tight` if it fails once the margin is taken off.
+// The one rule. A recording is `oom` if its replay fails on the card. It `fits` if its `device_need` also leaves the
+// margin free, and is `tight` otherwise. So the replay, which is erratic near the limit, does not decide what fits.
 DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster);
+
+// Whether that verdict is `fits`. It spares the replay where `need`, the recording's, already says no.
+bool fits_device(const Recording& recording, Bytes need, const Cluster& cluster);
 
 // Records the run again, with names, as far as the failure.
 Failure describe_failure(const FailedRequest& request, const Scenario& scenario, const Workload& workload);
 
-// A run with the margin kept free, as far as it got.
+// A run, as far as it had to go to be judged.
 struct Trial {
   bool fits = true;
   bool overfills_host = false;
@@ -31,8 +36,8 @@ Trial try_out(const Scenario& scenario, const Workload& workload, const std::ato
 // It fits where `check` would say `fits`, at a fraction of the cost.
 Trial try_out(const Scenario& scenario, const std::atomic<bool>& cancelled = false);
 
-inline bool holds(const HostUse& use, const Cluster& cluster) {
-  return use.peak <= cluster.host_memory.value_or(use.peak);
-}
+inline Bytes room_on_device(const Cluster& cluster) { return cluster.capacity() - cluster.margin; }
+inline Bytes room_on_host(const Cluster& cluster) { return cluster.host_memory.value_or(CachingAllocator::kUnlimited); }
+inline bool holds(const HostUse& use, const Cluster& cluster) { return use.peak <= room_on_host(cluster); }
 
 }  // namespace memplan
