@@ -7,6 +7,7 @@
 #include "planner/layouts.hpp"
 #include "planner/pins.hpp"
 #include "planner/reach.hpp"
+#include "simulator/analysis/check.hpp"
 #include "support/run_all.hpp"
 
 namespace memplan {
@@ -21,8 +22,11 @@ std::vector<Plan> longest_on_megatron(const Sources& given, const Constraints& c
   for (Count cutoff = limit; cutoff > 0; cutoff = round_cutoff(cutoff / 2)) {
     std::vector<Plan> plans = megatron_plans(given, with_cutoff(cutoff), constraints, wanted);
     if (plans.empty()) continue;
-    const Count safe =
-        std::ranges::max(plans, {}, [](const Plan& plan) { return plan.report.max_tokens; }).report.max_tokens;
+    Count safe = std::ranges::max(plans, {}, [](const Plan& plan) { return plan.report.max_tokens; }).report.max_tokens;
+    // These are the fastest layouts, and the job's own may be leaner.
+    if (const Scenario own = resolve(with_cutoff(cutoff)); safe < limit && own.job.megatron()) {
+      safe = std::max(safe, check(own, {.finds_holders = false}).max_tokens);
+    }
     const Count longer = std::min(limit, round_cutoff(safe));
     std::vector<Plan> stretched =
         longer > cutoff ? megatron_plans(given, with_cutoff(longer), constraints, wanted) : std::vector<Plan>();

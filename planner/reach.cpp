@@ -21,8 +21,6 @@ Count grain_at(Count tokens) {
   return grain;
 }
 
-Bytes room_of(const Cluster& cluster) { return cluster.capacity() - cluster.margin; }
-
 // Tries floors in turn, and passes over those whose sharding has already left no room.
 class Floors {
  public:
@@ -31,7 +29,7 @@ class Floors {
     const std::pair kind(sharding_of(scenario.job), scenario.job.accumulation > 1);
     if (std::ranges::count(hopeless_, kind) > 0) return false;
     const Estimate least = estimate(scenario);
-    const Bytes room = room_of(scenario.cluster);
+    const Bytes room = room_on_device(scenario.cluster);
     if (least.resident > room || least.host > scenario.cluster.host_memory.value_or(least.host)) {
       hopeless_.push_back(kind);
       return false;
@@ -79,7 +77,10 @@ Count round_cutoff(Count tokens) { return round_down(tokens, grain_at(tokens)); 
 Count longest_cutoff(const Choices& choices, Count limit, bool may_need_expansion) {
   Count longest = 0;
   Floors floors;
-  for (Sources floor : floors_from_lightest(choices)) {
+  std::vector<Sources> tried = floors_from_lightest(choices);
+  // Memory is only nearly monotonic in the settings, so the job's own may reach further than any floor.
+  if (const std::optional<Sources> own = choices.sources_of(choices.own())) tried.push_back(*own);
+  for (Sources& floor : tried) {
     if (may_need_expansion) floor = choices.expanded(floor);
     const Count next = std::min(longest + grain_at(longest), limit);
     if (longest == limit || !floors.fits(edited(floor, {.cutoff = next}))) continue;
@@ -120,7 +121,7 @@ std::optional<Report> nearest_miss(const Choices& choices, bool may_shorten) {
     const Scenario scenario = resolve(floor);
     const Estimate least = estimate(scenario);
     by_peak.emplace(least.peak(), floor);
-    if (scenario.cluster.host_memory && least.peak() <= room_of(scenario.cluster)) by_ram.emplace(least.host, floor);
+    if (scenario.cluster.host_memory && least.peak() <= room_on_device(scenario.cluster)) by_ram.emplace(least.host, floor);
   }
   for (const auto& [ram, floor] : by_ram) {
     Scenario unjudged = resolve(floor);

@@ -157,13 +157,15 @@ void Search::confirm(Entry& entry) {
 }
 
 void Search::rule_out_heavier(const Candidate& known, const Needs& needs, const Cluster& cluster) {
-  const double room = static_cast<double>(cluster.capacity() - cluster.margin) / assumed("search_trusted_share");
+  const double room = static_cast<double>(room_on_device(cluster)) / assumed("search_trusted_share");
   const Count global_batch = choices_.job().batch * choices_.job().accumulation;
   for (Entry& entry : entries_) {
     const Candidate& candidate = entry.candidate;
     if (entry.state == State::fits || candidate.sharding != known.sharding || candidate.buckets < known.buckets) {
       continue;
     }
+    // The queued batches hold a square mask for one kernel and not for another.
+    if (choices_.job().separates_packed && candidate.attention != known.attention) continue;
     Bytes least = needs.whatever_the_batch;
     if (has_same_kernels(candidate, known) && choices_.recomputes_as_much(known, candidate)) {
       const double growth =

@@ -26,6 +26,11 @@ Count grain_of(Count tokens) {
 
 Count next_length(Count tokens) { return round_length(tokens) + grain_of(tokens); }
 
+// The bounds may be orders of magnitude apart.
+Count middle(Count low, Count high) {
+  return std::llround(std::sqrt(static_cast<double>(std::max(low, high / 16)) * static_cast<double>(high)));
+}
+
 // A packed row is padded, and so gets a mask, only under a cutoff that the collator rounds up.
 bool is_worse_a_little_shorter(const Job& job, Count tokens) {
   return job.packs && job.recipe.padding_multiple > 1 && tokens >= job.recipe.padding_multiple;
@@ -64,7 +69,7 @@ class Search {
     for (int round = 1; low < high; ++round) {
       Count aim = round == 1 && tries_high_first ? high : where_full(older, newer);
       const bool is_outside = (aim < low && low != unmeasured_low) || (aim > next_length(high) && high != unmeasured_high);
-      if (is_outside || round % (kSecantsPerHalving + 1) == 0) aim = (low + high) / 2;
+      if (is_outside || round % (kSecantsPerHalving + 1) == 0) aim = middle(low, high);
       const Count tokens = aim >= high ? high : std::min(high, std::max(round_length(aim), next_length(low)));
       const Point point = measure(workload, tokens);
       if (point.fits) {
@@ -109,7 +114,6 @@ class Search {
 Count round_length(Count tokens) { return tokens <= 0 ? 0 : round_down(tokens, grain_of(tokens)); }
 
 Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known) {
-  if (known.resident > room_on_device(scenario.cluster)) return 0;
   const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario.job, known.tokens);
   const Count low = known.fits && covers_shorter ? known.tokens : 0;
   // A dataset's batch may fail for its evaluation, and so tells nothing of its own length.
