@@ -11,6 +11,8 @@
 #include "planner/plan.hpp"
 #include "simulator/analysis/check.hpp"
 #include "simulator/analysis/hazards.hpp"
+#include "simulator/analysis/verdict.hpp"
+#include "simulator/loops/training.hpp"
 
 namespace memplan {
 namespace {
@@ -65,6 +67,16 @@ void weigh_illegal_access(const LogFacts& log, const Scenario& scenario, bool kn
   }
 }
 
+// A job can have no safe length only for what the allocator may waste. The model's states are then not to blame.
+bool runs_short_samples(const Report& report) {
+  if (report.max_tokens > 0) return true;
+  const Scenario& scenario = report.scenario;
+  return std::ranges::none_of(worst_workloads(scenario, 1), [&](const Workload& workload) {
+    const Recording recording = record_training(scenario, workload);
+    return replay_on_device(recording, scenario.cluster.allocator, room_on_device(scenario.cluster)).failure.has_value();
+  });
+}
+
 // A length is proved if the size and the bytes alive both agree, or if one large tensor alone has that size.
 void weigh_request(const LogFacts& log, const Report& report, Diagnosis& diagnosis) {
   const Scenario& scenario = report.scenario;
@@ -84,12 +96,12 @@ void weigh_request(const LogFacts& log, const Report& report, Diagnosis& diagnos
   const bool is_settled = diagnosis.cause == Cause::other_process ||
                           (diagnosis.cause == Cause::fragmentation && match->phase != Phase::eval);
   const bool follows_batch = match->phase == Phase::forward || match->phase == Phase::backward;
-  if (is_settled || (!match->tokens && follows_batch && report.max_tokens > 0)) {
+  if (is_settled || (!match->tokens && follows_batch && runs_short_samples(report))) {
     return diagnosis.evidence.push_back(reason);
   }
   const bool has_run = diagnosis.steps_done.value_or(0) > 1;
   const Cause cause = match->phase == Phase::eval                           ? Cause::eval_batch
-                      : match->tokens && (report.max_tokens > 0 || has_run) ? Cause::long_sample
+                      : match->tokens && (has_run || runs_short_samples(report)) ? Cause::long_sample
                                                                             : Cause::model_states;
   conclude(diagnosis, cause, match->agrees_on_allocated ? certain : likely, reason, log.platform(), scenario);
 }
@@ -100,7 +112,7 @@ void weigh_verdict(const LogFacts& log, const Report& report, Diagnosis& diagnos
       fmt::format("the job's worst batch needs {:.1f} GiB of {:.1f} GiB on each of {} devices, simulated as {}",
                   in_gib(report.peak.allocated), in_gib(cluster.capacity()), cluster.ranks, cluster.device.name);
   if (!report.failure || diagnosis.confidence > possible) return diagnosis.evidence.push_back(need);
-  const bool fits_none = report.max_tokens == 0 && diagnosis.steps_done.value_or(0) <= 1;
+  const bool fits_none = diagnosis.steps_done.value_or(0) <= 1 && !runs_short_samples(report);
   const Cause cause = report.failure->request.phase == Phase::eval ? Cause::eval_batch
                       : fits_none                                  ? Cause::model_states
                                                                    : Cause::long_sample;
