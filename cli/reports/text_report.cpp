@@ -37,7 +37,9 @@ std::string headline(const Report& report) {
       if (report.data) {
         return line("Tight: needs {}, which leaves no room for error or for another order", on_devices(report));
       }
-      return line("Tight: needs {}, and fails with {} less", on_devices(report), gib(cluster.margin));
+      return line("Tight: needs {}", on_devices(report)) +
+             line("With what the allocator may waste, that is {}, and {} should stay free", gib(report.need),
+                  gib(cluster.margin));
     case Verdict::host_oom:
       return line("Does not fit: needs {} of each node's {} of RAM, in {}", gib(report.host.peak),
                   gib(cluster.host_memory.value_or(0)), in_words(report.host.phase)) +

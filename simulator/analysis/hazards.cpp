@@ -24,7 +24,7 @@ std::string expansion(const Cluster& cluster) {
   return allocator_variable(cluster.device.platform) + "=expandable_segments:True";
 }
 
-// With fixed segments, a length well short of the longest that fits can still fail, and the search does not try each.
+// With fixed segments, a long run of uneven batches can waste more than any one batch does.
 std::string fragmentation(const Report& report) {
   const Cluster& cluster = report.scenario.cluster;
   if (report.data && report.data->fragmentation && report.data->fragmentation->fails) {
@@ -34,12 +34,17 @@ std::string fragmentation(const Report& report) {
         run.batches, expansion(cluster),
         run.is_cured_by_expansion ? "cures that" : "does not cure that, so leave more room");
   }
-  if (cluster.allocator.expandable_segments || report.verdict != Verdict::fits) return "";
+  if (cluster.allocator.expandable_segments) return "";
+  if (report.verdict == Verdict::tight && report.headroom() > cluster.margin) {
+    return "the tensors fit, but fixed segments can waste enough to fail at this length or a shorter one; set " +
+           expansion(cluster);
+  }
+  if (report.verdict != Verdict::fits) return "";
   const bool is_near_limit =
       report.max_tokens < report.tokens_searched
           ? is_near(report.scenario.longest_sample(), report.max_tokens, assumed("erratic_share_of_limit"))
           : report.peak.reserved > cluster.capacity() - cluster.margin;
-  return is_near_limit ? "this near the limit, fragmentation can make other lengths fail; set " + expansion(cluster)
+  return is_near_limit ? "this near the limit, a long run of uneven batches can break up the free memory; set " + expansion(cluster)
                        : "";
 }
 
