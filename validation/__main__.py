@@ -103,6 +103,12 @@ def run_accuracy(options: argparse.Namespace) -> bool:
     return True
 
 
+def run_differential(options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch)).resolve()
+        return differential.run(seed_of(options), options.count, folder, options.record)
+
+
 def run_speed(_: argparse.Namespace) -> bool:
     fit = speed.fit()
     speed.CONSTANTS.write_text(json.dumps(fit.data, indent=2) + "\n")
@@ -136,6 +142,13 @@ def parse() -> argparse.Namespace:
     command.add_argument("--trl", action="store_true", help="draw jobs for TRL's sft and dpo scripts")
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
     command.set_defaults(run=run_plans)
+
+    command = commands.add_parser("differential", help="compare how memplan and the real parsers read random inputs")
+    command.add_argument("--seed", type=int, help="default: a new one")
+    command.add_argument("--count", type=int, default=500)
+    command.add_argument("--keep", type=Path, metavar="DIR", help="leave each input's files here")
+    command.add_argument("--record", type=Path, metavar="FILE", help="write the inputs and their readings here")
+    command.set_defaults(run=run_differential)
 
     command = commands.add_parser("parse", help="put a written plan through the trainer's own parser")
     command.add_argument("folder", type=Path, help="what `memplan plan --out` wrote")
