@@ -23,7 +23,7 @@ FOUR = "CUDA_VISIBLE_DEVICES=0,1,2,3"
         (f"CUDA_VISIBLE_DEVICES=0 NNODES=3 {CLI}", 1),
         (f"{FOUR} torchrun src/train.py job.yaml", 1),
         (f"{FOUR} torchrun --nproc_per_node gpu src/train.py job.yaml", 4),
-        ("NPROC_PER_NODE=8 python -m torch.distributed.run --nnode 2 --nproc 3 src/train.py job.yaml", 6),
+        ("NPROC_PER_NODE=8 python -m torch.distributed.run --nnode 2 --nproc_per 3 src/train.py job.yaml", 6),
         (f"{FOUR} deepspeed src/train.py {FLAGS}", 4),
         (f"CUDA_VISIBLE_DEVICES=0 deepspeed --num_gpus 8 src/train.py {FLAGS}", 8),
         (f"deepspeed -i a:0,1@b:2,3 src/train.py {FLAGS}", 4),

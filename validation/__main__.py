@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from validation import accuracy, batches, diff, margin, plans, speed, stack, trial
+from validation import accuracy, batches, diff, differential, margin, plans, speed, stack, trial
 from validation.cases import LINEAR_ATTENTION_KERNELS, RECORDED, TRL_STACK, Case, read_cases, recorded_cases, write_job
 from validation.events import read_events
 from validation.random_fsdp import draw_fsdp_job
@@ -30,6 +30,10 @@ def draw_case(options: argparse.Namespace, seed: int, number: int) -> Case:
     return (draw_fsdp_job if options.fsdp else draw_job)(seed, number, options.stack)
 
 
+def draw_job_or_fsdp_job(seed: int, number: int) -> Case:
+    return (draw_fsdp_job if number % 3 == 0 else draw_job)(seed, number, stack.DEFAULT_STACK)
+
+
 def trl_keys(command: str) -> Case:
     return {"trainer": "trl", "command": command, "stack": TRL_STACK}
 
@@ -44,7 +48,7 @@ def run_random(options: argparse.Namespace) -> bool:
 
 def run_plans(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        draw = draw_trl_job if options.trl else draw_job
+        draw = draw_trl_job if options.trl else draw_job_or_fsdp_job
         return plans.run(draw, seed_of(options), options.count, (options.keep or Path(scratch)).resolve())
 
 
@@ -136,7 +140,7 @@ def parse() -> argparse.Namespace:
     command.add_argument("--record", type=Path, metavar="FILE", help="write the traced cases here")
     command.set_defaults(run=run_random)
 
-    command = commands.add_parser("plans", help="plan random jobs, and trace the files that are written")
+    command = commands.add_parser("plans", help="plan random jobs, start their launch.sh, and trace what it starts")
     command.add_argument("--seed", type=int, help="default: a new one")
     command.add_argument("--count", type=int, default=20)
     command.add_argument("--trl", action="store_true", help="draw jobs for TRL's sft and dpo scripts")

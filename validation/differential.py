@@ -78,19 +78,13 @@ def judge(case: Case, folder: Path) -> str:
     return f"{', '.join(differing)} differ from those of {case['real']}" if differing else "alike"
 
 
-def read_for_real(folders: list[Path], log: Path, case: Case) -> list[dict[str, Any]]:
-    """Each folder has asked.json, with the `line` to run there and the `cards` of a node."""
-    stack.run_module("validation.tracer.readings", folders, case, log)
-    return [json.loads((folder / "reading.json").read_text()) for folder in folders]
-
-
 def run(seed: int, count: int, folder: Path, record: Path | None) -> bool:
     cases = [draw_input(seed, number) for number in range(count)]
     folders = [folder / case["id"] for case in cases]
     for case, place in zip(cases, folders, strict=True):
         write_files(case, place)
         (place / "asked.json").write_text(json.dumps({"line": case["line"], "cards": CARDS}))
-    readings = read_for_real(folders, folder / "log.txt", {"stack": stack.named_stacks()[stack.DEFAULT_STACK]})
+    readings = stack.read_lines(folders, {"stack": stack.named_stacks()[stack.DEFAULT_STACK]}, folder / "log.txt")
     outcomes: collections.Counter[str] = collections.Counter()
     for case, place, reading in zip(cases, folders, readings, strict=True):
         case["real"] = as_used(case, reading)

@@ -69,7 +69,7 @@ def spelling(rng: random.Random, value: Any, slip: float) -> str:
         return rng.choice([*forms, f"{value:,}", f"!!int {value}", f"!!str {value}", "", f"{value}k", f"0o{value:o}"])
     if isinstance(value, str) and is_rare:
         return rng.choice([f'"{value}"', f"'{value}'", value.upper(), f"{value} ", f'"{value}', f">-\n  {value}", "no"])
-    return json.dumps(value) if isinstance(value, (list, dict)) or value == "no" else str(value)
+    return json.dumps(value, separators=(",", ":")) if isinstance(value, (list, dict)) or value == "no" else str(value)
 
 
 def key_spelling(rng: random.Random, key: str, slip: float) -> str:
@@ -81,7 +81,7 @@ def key_spelling(rng: random.Random, key: str, slip: float) -> str:
 
 
 def as_yaml(rng: random.Random, settings: dict[str, Any]) -> str:
-    slip = rng.choice([0, 0.05, 0.15])
+    slip = rng.choice([0, 0.04, 0.1])
     lines = []
     for key, value in settings.items():
         colon = rng.choice([":", "： ", ":\t", " : ", "=", ":   "]) if rng.random() < slip / 3 else ": "
@@ -102,7 +102,7 @@ def quoted(rng: random.Random, text: str) -> str:
 
 
 def as_flags(rng: random.Random, settings: dict[str, Any]) -> list[str]:
-    slip = rng.choice([0, 0.05, 0.1])
+    slip = rng.choice([0, 0.03, 0.06])
     flags = []
     for key, value in settings.items():
         name = "--" + key_spelling(rng, key, slip)
@@ -123,7 +123,7 @@ def launcher_of(rng: random.Random, trainer: str, ranks: int) -> str:
     script = "-m trl.scripts.sft" if trainer == "trl" else rng.choice(["src/train.py", "-m llamafactory.launcher"])
     own = "trl sft" if trainer == "trl" else "llamafactory-cli train"
     listed = ",".join(map(str, range(ranks)))
-    per_node = rng.choice(["--nproc_per_node ", "--nproc-per-node=", "--nproc "])
+    per_node = rng.choice(["--nproc_per_node "] * 5 + ["--nproc-per-node=", "--nproc_per ", "--nproc "])
     return rng.choice(
         [
             *[own] * 5,

@@ -1,9 +1,10 @@
-"""Plans random jobs, and runs the files that are written under the tracer."""
+"""Plans random jobs, takes each launch.sh through the real launchers, and traces the job that it starts."""
 
 import collections
 import itertools
 import json
 import os
+import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,9 @@ import yaml
 
 from validation import stack, trial
 from validation.cases import Case, is_trl, write_job
+from validation.launch_script import FIRST_NODE
+
+CARDS = 8
 
 
 class Planned(NamedTuple):
@@ -32,13 +36,26 @@ def plan_job(case: Case, folder: Path) -> Planned | None:
     train = yaml.safe_load(config.read_text())
     zero = json.loads(Path(train["deepspeed"]).read_text())["zero_optimization"] if "deepspeed" in train else None
     stage = f"ZeRO-{zero['stage']}{' with offload' * ('offload_optimizer' in zero)}" if zero else "no DeepSpeed"
-    return Planned(case | {"train": train}, config, plan, stage) if plan["changes"] else None
+    if plan["report"]["job"]["backend"] == "fsdp":
+        stage = "FSDP"
+    planned = {key: value for key, value in case.items() if key != "accelerate"} | {"train": train}
+    return Planned(planned, config, plan, stage) if plan["changes"] else None
+
+
+def trace_launch(planned: Planned) -> dict[str, Any]:
+    folder, case = planned.config.parent, planned.case
+    asked = {"line": f"sh {shlex.quote(str(folder / 'launch.sh'))}", "cards": CARDS, "variables": FIRST_NODE}
+    (folder / "asked.json").write_text(json.dumps(asked))
+    (reading,) = stack.read_lines([folder], case, folder / "launch.txt")
+    if reading.get("ranks") != case["devices"]:
+        raise stack.StackError(reading.get("error") or f"launch.sh starts {reading['ranks']} ranks")
+    return stack.trace_config(planned.config, case, folder, "--launched", folder / "reading.json")
 
 
 def share_used(planned: Planned) -> float:
     """The traced peak, of the memory that the plan says it needs."""
     try:
-        traced = stack.trace_config(planned.config, planned.case, planned.config.parent)
+        traced = trace_launch(planned)
     except stack.StackError as error:
         print(f"FAIL {planned.case['id']}: {error}", flush=True)
         return float("inf")

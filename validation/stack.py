@@ -78,11 +78,17 @@ def run_module(module: str, arguments: list[Any], case: Case, log: Path, python:
         raise StackError((errors or lines)[-1][:300])
 
 
-def trace_config(config: Path, case: Case, folder: Path) -> dict[str, Any]:
+def read_lines(folders: list[Path], case: Case, log: Path) -> list[dict[str, Any]]:
+    """Each folder has asked.json, with a shell `line` to run there, its `variables` and the `cards` of a node."""
+    run_module("validation.tracer.readings", folders, case, log)
+    return [json.loads((folder / "reading.json").read_text()) for folder in folders]
+
+
+def trace_config(config: Path, case: Case, folder: Path, *options: Any) -> dict[str, Any]:
     """Leaves trace.tsv in `folder`, and returns the peaks."""
     lengths = case["tokens"] if isinstance(case["tokens"], list) else [case["tokens"]]
     arguments = [config, "--devices", case["devices"], "--lengths", *lengths, "--image", case.get("image", 0)]
-    arguments += ["--trace", folder / "trace.tsv", "--out", folder / "traced.json"]
+    arguments += ["--trace", folder / "trace.tsv", "--out", folder / "traced.json", *options]
     arguments += accelerate_options(case, folder) + trainer_options(case)
     run_module("validation.tracer", arguments, case, folder / "log.txt")
     return dict(json.loads((folder / "traced.json").read_text()))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from validation import compare, stack
-from validation.cases import Case, job_arguments, read_cases, write_cases
+from validation.cases import Case, accelerate_options, job_arguments, read_cases, write_cases
 
 
 class WrittenPlan(NamedTuple):
@@ -28,12 +28,13 @@ class Outcome(NamedTuple):
 
 def write_plan(case: Case, folder: Path, *options: str) -> WrittenPlan | None:
     """For a card that is often too small for the job, so that the plans vary."""
-    if "infer_backend" in case["train"] or "fsdp" in case["train"] or "accelerate" in case:
+    if "infer_backend" in case["train"]:
         return None
     needed = compare.check(case)["peak"]["allocated_bytes"] / 2**30
     card = 3 + needed * random.Random(case["id"]).uniform(0.2, 1.1)
     command = [str(compare.MEMPLAN), "plan", "--json", "--out", str(folder / "plan"), "--device-memory", str(card)]
-    command += [*options, *compare.options_for(case), *job_arguments(case, folder / "train.yaml")]
+    command += ["--keep=stack", *options, *compare.options_for(case), *accelerate_options(case, folder)]
+    command += job_arguments(case, folder / "train.yaml")
     run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode not in (0, 1):
         raise RuntimeError(f"{case['id']}: {run.stderr.strip()}")
@@ -53,7 +54,7 @@ def try_job(case: Case, folder: Path) -> Outcome:
         print(f"FAIL {case['id']}: {error}", flush=True)
         return Outcome(case)
     figure, miss = compare.worst_error(case)
-    plan = write_plan(case, folder)
+    plan = None if "fsdp" in case["train"] or "accelerate" in case else write_plan(case, folder)
     refusal = ""
     try:
         if plan:

@@ -68,7 +68,9 @@ std::string whole_name(const Syntax& syntax, const std::string& word) {
   Words names = split(fmt::format("{} {}", syntax.switches, syntax.with_values), ' ');
   if (std::ranges::count(names, name) > 0) return name;
   std::erase_if(names, [&](const std::string& whole) { return !whole.starts_with(name); });
-  if (syntax.takes_abbreviations && word.starts_with("--") && names.size() == 1) return names.front();
+  // argparse takes the start of a name only if it shows which of its two spellings is meant.
+  const bool is_one_spelling = names.size() == 1 && (name.find('_') != std::string::npos || names.front().find('_') == std::string::npos);
+  if (syntax.takes_abbreviations && word.starts_with("--") && is_one_spelling) return names.front();
   throw InputError(fmt::format(
       "{} {}: this option is not read{}", syntax.name, word,
       syntax.launcher == Launcher::accelerate ? "; put the same in the file that --config_file names" : ""));

@@ -51,8 +51,9 @@ std::vector<Flag> as_flags(std::span<const std::string> words) {
     }
     const std::size_t sign = word.find('=');
     Flag& flag = flags.emplace_back(Flag{word.substr(0, sign).substr(2)});
+    const bool is_mixed = flag.name.find('-') != std::string::npos && flag.name.find('_') != std::string::npos;
     std::ranges::replace(flag.name, '-', '_');
-    if (!is_variable_name(flag.name)) refuse_stray(word, "");
+    if (is_mixed || !is_variable_name(flag.name)) refuse_stray(word, "");
     is_closed = sign != std::string::npos;
     if (is_closed) flag.values.push_back(word.substr(sign + 1));
   }
@@ -66,6 +67,10 @@ std::string whole_key(const std::string& name, const KeyTable& keys) {
   std::erase_if(longer, [&](const std::string& key) { return !key.starts_with(name) || keys.arguments(key).empty(); });
   if (longer.size() > 1) {
     throw InputError(fmt::format("--{}: could be {} or {}; write it out", name, longer[0], longer[1]));
+  }
+  // Each name is there with underscores and with dashes.
+  if (!longer.empty() && name.find('_') == std::string::npos && longer.front().find('_') != std::string::npos) {
+    throw InputError(fmt::format("--{}: the trainer does not take this short form; write --{}", name, longer.front()));
   }
   return longer.empty() ? name : longer.front();
 }
@@ -169,6 +174,7 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
         fmt::format("--{0}: after a config file the trainer takes no flags; write {0}=VALUE", flags[1].name));
   }
   launch.has_config = has_config;
+  launch.has_spaces = std::ranges::any_of(words, [](const std::string& word) { return word.empty() || word.find_first_of(" \t\n") != std::string::npos; });
   launch.has_overrides = !overrides.empty();
 
   Document names;

@@ -28,6 +28,11 @@ std::string launch_failure(const Sources& sources, const Scenario& scenario) {
   const bool is_alone = launch.launcher == Launcher::python ||
                         (launch.launcher == Launcher::trainers && launch.visible_devices == 1 &&
                          scenario.cluster.ranks == 1 && !is_enabled(sources.environment, "FORCE_TORCHRUN"));
+  // launcher.py, launch, joins the arguments and splits them again.
+  const bool uses_torchrun = launch.launcher == Launcher::trainers && (scenario.cluster.ranks > 1 || !scenario.job.data_parallel() || is_enabled(sources.environment, "FORCE_TORCHRUN"));
+  if (uses_torchrun && launch.has_spaces && !scenario.job.is<Chat>()) {
+    return "llamafactory-cli splits an argument that has a space when it starts torchrun; put that value in a config file";
+  }
   if (is_alone && scenario.job.deepspeed())
     return "DeepSpeed needs a launcher even on one device; start llamafactory-cli with FORCE_TORCHRUN=1";
   return "";

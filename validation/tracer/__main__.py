@@ -25,6 +25,7 @@ def main() -> None:
         "--image", type=int, default=0, metavar="PIXELS", help="side of one square image in each sample"
     )
     parser.add_argument("--accelerate", type=Path, help="the config of `accelerate launch`")
+    parser.add_argument("--launched", type=Path, help="a reading.json: the arguments and variables that a rank gets")
     parser.add_argument("--trace", type=Path, required=True, help="gets every allocation and free, as TSV")
     parser.add_argument("--out", type=Path, required=True, help="gets the peaks, as JSON")
     options = parser.parse_args()
@@ -40,6 +41,10 @@ def main() -> None:
 
     if options.accelerate:
         launch.apply_accelerate_config(options.accelerate, options.devices)
+    if options.launched:
+        launched = json.loads(options.launched.read_text())
+        os.environ.update(launched["environment"])
+        args = args if options.trl else training.read_arguments(launched["words"])
     lengths = options.lengths or [args.get("max_length", 1024) if options.trl else args.get("cutoff_len", 2048)]
     trainable = 0
     if options.trl:

@@ -85,8 +85,11 @@ def run_deepspeed_ranks(words: list[str]) -> None:
 
 
 def start_process(words: list[str], env: dict[str, str] | None = None, **_: object) -> None:
+    name = Path(words[0]).name
+    if not name.startswith(PROGRAMS):
+        raise FileNotFoundError(name)
     os.environ.update(env or {})
-    dispatch([Path(words[0]).name, *words[1:]])
+    dispatch([name, *words[1:]])
 
 
 def run_alone() -> None:

@@ -24,11 +24,11 @@ def plain(value: Any) -> Any:
 def parse(words: list[str]) -> list[Any]:
     """Returns the trainer's dataclasses."""
     sys.argv = words
-    if "trl" not in words[0]:
+    if not words[0].removesuffix(".py").replace("/", ".").endswith(("trl.scripts.sft", "trl.scripts.dpo")):
         from llamafactory.hparams import get_train_args
 
         return list(get_train_args())
-    parser = importlib.import_module("trl.scripts.sft").make_parser()
+    parser = importlib.import_module("trl.scripts." + words[0].removesuffix(".py")[-3:]).make_parser()
     return list(parser.parse_args_and_config(return_remaining_strings=True)[:-1])
 
 

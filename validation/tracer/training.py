@@ -86,6 +86,14 @@ def prepare(args: dict[str, Any], devices: int, mark: Mark) -> None:
     let_older_deepspeed_drop_groups()
 
 
+def read_arguments(words: list[str]) -> dict[str, Any]:
+    make_llamafactory_importable()
+    from llamafactory.hparams import read_args
+
+    sys.argv = words
+    return dict(read_args())
+
+
 def train(args: dict[str, Any], devices: int, lengths: list[int], image_side: int, mark: Mark) -> int:
     """Every rank gets the same samples, with `lengths` repeated in order. Returns the trainable parameters."""
     prepare(args, devices, mark)
