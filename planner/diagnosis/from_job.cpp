@@ -73,7 +73,8 @@ bool runs_short_samples(const Report& report) {
   const Scenario& scenario = report.scenario;
   return std::ranges::none_of(worst_workloads(scenario, 1), [&](const Workload& workload) {
     const Recording recording = record_training(scenario, workload);
-    return replay_on_device(recording, scenario.cluster.allocator, room_on_device(scenario.cluster)).failure.has_value();
+    return replay_on_device(recording, scenario.cluster.allocator, room_on_device(scenario.cluster))
+        .failure.has_value();
   });
 }
 
@@ -100,9 +101,9 @@ void weigh_request(const LogFacts& log, const Report& report, Diagnosis& diagnos
     return diagnosis.evidence.push_back(reason);
   }
   const bool has_run = diagnosis.steps_done.value_or(0) > 1;
-  const Cause cause = match->phase == Phase::eval                           ? Cause::eval_batch
+  const Cause cause = match->phase == Phase::eval                                ? Cause::eval_batch
                       : match->tokens && (has_run || runs_short_samples(report)) ? Cause::long_sample
-                                                                            : Cause::model_states;
+                                                                                 : Cause::model_states;
   conclude(diagnosis, cause, match->agrees_on_allocated ? certain : likely, reason, log.platform(), scenario);
 }
 

@@ -83,7 +83,7 @@ Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workl
     add_rank({workload.rank, use.allocated, use.reserved, use.phase, lifetimes.bytes_by_role_at(use.peak_storage),
               workload, tensors.resident, use.peak_storage},
              report);
-    if (need > known.need) known.fullest = static_cast<std::size_t>(&workloads.back() - &workload);
+    if (need > known.need) known.fullest_rank = workload.rank;
     known.need = std::max(known.need, need);
   }
   known.resident = report.peak.resident;

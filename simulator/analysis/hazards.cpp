@@ -44,7 +44,8 @@ std::string fragmentation(const Report& report) {
       report.max_tokens < report.tokens_searched
           ? is_near(report.scenario.longest_sample(), report.max_tokens, assumed("erratic_share_of_limit"))
           : report.peak.reserved > cluster.capacity() - cluster.margin;
-  return is_near_limit ? "this near the limit, a long run of uneven batches can break up the free memory; set " + expansion(cluster)
+  return is_near_limit ? "this near the limit, a long run of uneven batches can break up the free memory; set " +
+                             expansion(cluster)
                        : "";
 }
 

@@ -47,16 +47,24 @@ class Search {
  public:
   Search(const Scenario& scenario, const KnownLength& known)
       : scenario_(scenario),
+        fullest_rank_(known.fullest_rank),
         origin_{0, known.resident, known.host <= room_on_host(scenario.cluster) ? known.host : 0},
         known_{known.tokens, known.need, known.host, known.fits} {}
 
-  // The workloads of every cutoff up to this one need no more than one of these.
+  // No batch of up to this many tokens needs more than one of these. The likeliest to bind comes first.
   std::vector<Workload> workloads_up_to(Count tokens) const {
+    const Count multiple = scenario_.job.recipe.padding_multiple;
     std::vector<Workload> workloads = worst_workloads(scenario_, tokens);
     if (is_worse_a_little_shorter(scenario_.job, tokens)) {
-      const Count padded = tokens % scenario_.job.recipe.padding_multiple == 0 ? tokens - 1 : tokens;
-      std::ranges::copy(worst_workloads(scenario_, padded), std::back_inserter(workloads));
+      const std::vector<Workload> padded = worst_workloads(scenario_, tokens % multiple == 0 ? tokens - 1 : tokens);
+      workloads.insert(workloads.begin(), padded.begin(), padded.end());
+    } else if (tokens >= multiple) {
+      // Without a mask, attention takes another path, which now and then keeps a little more.
+      for (const Workload& unpadded : exact_workloads(scenario_, round_down(tokens, multiple))) {
+        if (is_fullest(unpadded) && std::ranges::count(workloads, unpadded) == 0) workloads.push_back(unpadded);
+      }
     }
+    std::ranges::stable_partition(workloads, [&](const Workload& workload) { return is_fullest(workload); });
     return workloads;
   }
 
@@ -68,7 +76,8 @@ class Search {
     const Count unmeasured_high = high;
     for (int round = 1; low < high; ++round) {
       Count aim = round == 1 && tries_high_first ? high : where_full(older, newer);
-      const bool is_outside = (aim < low && low != unmeasured_low) || (aim > next_length(high) && high != unmeasured_high);
+      const bool is_outside =
+          (aim < low && low != unmeasured_low) || (aim > next_length(high) && high != unmeasured_high);
       if (is_outside || round % (kSecantsPerHalving + 1) == 0) aim = middle(low, high);
       const Count tokens = aim >= high ? high : std::min(high, std::max(round_length(aim), next_length(low)));
       const Point point = measure(workload, tokens);
@@ -84,11 +93,13 @@ class Search {
   }
 
  private:
-  // Workloads are counted from the last, since a very short length lacks the first ones.
+  bool is_fullest(const Workload& workload) const { return workload.rank == fullest_rank_; }
+
+  // A very short length has fewer workloads than the others.
   Point measure(std::size_t workload, Count tokens) const {
     const Cluster& cluster = scenario_.cluster;
     const std::vector<Workload> all = workloads_up_to(tokens);
-    const Recording recording = record_training(scenario_, all[all.size() - 1 - workload % all.size()]);
+    const Recording recording = record_training(scenario_, all[workload % all.size()]);
     const Bytes need = device_need(recording, cluster.allocator);
     const HostUse host = replay_on_host(recording, scenario_);
     return {tokens, need, host.peak, holds(host, cluster) && fits_device(recording, need, cluster)};
@@ -105,6 +116,7 @@ class Search {
   }
 
   const Scenario& scenario_;
+  Count fullest_rank_;
   Point origin_;
   Point known_;
 };
@@ -122,7 +134,7 @@ Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& 
   const std::size_t workloads = search.workloads_up_to(limit).size();
   // It ends once every workload has fitted at the same length.
   for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {
-    const Count longest = search.longest((known.fullest + turn) % workloads, low, high, turn > 0);
+    const Count longest = search.longest(turn % workloads, low, high, turn > 0);
     agreed = longest == high ? agreed + 1 : 1;
     high = longest;
   }

@@ -9,8 +9,8 @@ struct KnownLength {
   Count tokens = 0;
   Bytes need = 0;  // on the device
   Bytes host = 0;
-  Bytes resident = 0;       // only a guess at what every length needs, since it includes the queued batches
-  std::size_t fullest = 0;  // of the workloads, counted from the last
+  Bytes resident = 0;  // only a guess at what every length needs, since it includes the queued batches
+  Count fullest_rank = 0;
   bool fits = true;
   bool is_worst_batch = true;
 };

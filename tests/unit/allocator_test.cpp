@@ -4,6 +4,8 @@
 #include <random>
 
 #include "simulator/allocator/caching_allocator.hpp"
+#include "simulator/allocator/device_need.hpp"
+#include "simulator/allocator/device_replay.hpp"
 #include "tests/unit/catch.hpp"
 
 namespace memplan {
@@ -149,6 +151,70 @@ TEST_CASE("random use never overlaps, overfills or leaks") {
   allocator.empty_cache();
   CHECK(allocator.allocated() == 0);
   CHECK(allocator.reserved() == 0);
+}
+
+namespace {
+
+// Its storages are all made after the set-up.
+struct Passes {
+  Recording recording{.events = {{.id = static_cast<StorageId>(Phase::forward), .kind = Event::Kind::phase}}};
+
+  Event make(Bytes bytes, Role role, Stream stream = Stream::compute) {
+    recording.events.push_back(
+        {.bytes = bytes, .id = static_cast<StorageId>(recording.roles.size()), .stream = stream});
+    recording.roles.push_back(role);
+    return recording.events.back();
+  }
+
+  void free(Event made) {
+    made.kind = Event::Kind::free;
+    recording.events.push_back(made);
+  }
+};
+
+// The same seed gives the same lifetimes. Each block is larger by a share of its own, of up to `growth`.
+Recording random_passes(unsigned seed, double growth) {
+  std::mt19937 random(seed);
+  std::uniform_real_distribution<double> share;
+  Passes passes;
+  std::vector<Event> live;
+  for (int i = 0; i < 300; ++i) {
+    if (live.empty() || random() % 2 == 0) {
+      const double size = std::pow(2, 16 + 14 * share(random));
+      const auto bytes = static_cast<Bytes>(size * (1 + growth * share(random)));
+      const auto role = static_cast<Role>(random() % kRoleCount);
+      live.push_back(passes.make(bytes, role, static_cast<Stream>(random() % 3)));
+    } else {
+      std::swap(live[random() % live.size()], live.back());
+      passes.free(live.back());
+      live.pop_back();
+    }
+  }
+  return passes.recording;
+}
+
+}  // namespace
+
+TEST_CASE("the need covers a segment that one small block pins") {
+  Passes passes;
+  passes.free(passes.make(kGiB, Role::logits));
+  passes.make(2 * kMiB, Role::activations);
+  passes.make(kGiB, Role::logits);
+  CHECK(replay_on_device(passes.recording, {}, 2 * kGiB - 1).failure);
+  CHECK(device_need(passes.recording, {}) >= 2 * kGiB);
+  CHECK(device_need(passes.recording, {.expandable_segments = true}) < kGiB + 20 * kMiB);
+}
+
+TEST_CASE("the need never falls as blocks grow") {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    const AllocatorSettings settings{.expandable_segments = seed % 4 == 0};
+    Bytes before = 0;
+    for (const double growth : {0.0, 0.001, 0.01, 0.1, 1.0, 20.0}) {
+      const Bytes need = device_need(random_passes(seed, growth), settings);
+      REQUIRE(need >= before);
+      before = need;
+    }
+  }
 }
 
 }  // namespace memplan
