@@ -104,3 +104,39 @@ def test_an_absent_checkpoint_is_guessed_from_its_path_with_a_warning(memplan):
     packed = memplan.json(*job("lab/Qwen3-8B-AWQ"))
     assert packed["tensors"]["resident_bytes"] < report["tensors"]["resident_bytes"] / 2
     assert "aqlm weights are not modelled" in memplan.error(*job("lab/Qwen3-8B-AQLM-2Bit"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "folder"),
+    [
+        ({"HF_HUB_CACHE": "{}/own"}, "own/models--lab--tuned/snapshots/main"),
+        ({"HUGGINGFACE_HUB_CACHE": "{}/own"}, "own/models--lab--tuned/snapshots/main"),
+        ({"HF_HOME": "", "XDG_CACHE_HOME": "{}/xdg"}, "xdg/huggingface/hub/models--lab--tuned/snapshots/main"),
+        ({"HOME": "{}", "HF_HOME": "~/tilde"}, "tilde/hub/models--lab--tuned/snapshots/main"),
+        ({"MODELSCOPE_CACHE": "{}/own"}, "own/models/lab--tuned/snapshots/master"),
+    ],
+)
+def test_a_cache_is_where_its_library_puts_it(memplan, monkeypatch, tmp_path, variables, folder):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value.format(tmp_path))
+    config = memplan.write(f"{folder}/config.json", QWEN)
+    assert memplan.json(*job("lab/tuned"))["model"]["source"] == str(config)
+
+
+def test_the_saved_token_is_sent_unless_that_is_turned_off(memplan, hub, monkeypatch):
+    memplan.write("hf/token", "secret\n")
+    assert memplan.json(*job("lab/gated"))["parameters"]["total"] == QWEN_PARAMETERS
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    assert "needs HF_TOKEN" in memplan.error(*job("lab/gated"))
+
+
+def test_modelscope_is_asked_when_the_job_uses_it_and_gets_no_token(memplan, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    assert memplan.json(*job("lab/tuned"), "--env", "USE_MODELSCOPE_HUB=1")["parameters"]["total"] == QWEN_PARAMETERS
+    assert hub.requests == [("/api/v1/models/lab/tuned/repo?Revision=master&FilePath=config.json", None)]
+
+
+def test_the_catalog_does_not_stand_in_for_another_owners_model(memplan, hub):
+    assert memplan.json(*job("lab/Qwen2.5-7B"))["parameters"]["total"] == QWEN_PARAMETERS
+    assert len(hub.requests) == 1

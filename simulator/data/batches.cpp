@@ -11,6 +11,10 @@ Batch make_batch(const BatchShape& shape, const Scenario& scenario) {
                              ? empty("attention_mask", {shape.samples, 1, shape.length, shape.length}, dtype)
                              : ids("attention_mask");
   batch.labels = ids("labels");
+  if (shape.has_position_ids) {
+    const Count axes = model.vision ? 4 : 1;  // the place in the text, and a patch's time, height and width
+    batch.position_ids = empty("position_ids", {axes, shape.samples, shape.length}, DType::int64);
+  }
   if (const std::optional<VisionSpec>& tower = model.vision) {
     const Count values = tower->channels * tower->frames * tower->patch * tower->patch;
     batch.image_pixels = empty("pixel_values", {shape.images.patches(), values}, dtype);

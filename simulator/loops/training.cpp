@@ -14,8 +14,8 @@ constexpr std::size_t kEventsPerLayer = 16384;  // a guess, to spare the copying
 
 Bytes bytes_of(const Batch& batch) {
   Bytes total = 0;
-  for (const Tensor& tensor :
-       {batch.input_ids, batch.attention_mask, batch.labels, batch.image_pixels, batch.frame_pixels}) {
+  for (const Tensor& tensor : {batch.input_ids, batch.attention_mask, batch.labels, batch.position_ids,
+                               batch.image_pixels, batch.frame_pixels}) {
     if (tensor) total += tensor.bytes();
   }
   return total;
@@ -156,8 +156,8 @@ class TrainingLoop {
   Holding holding_{[this](References& references) {
     references.add(Holder::batches, other_batches_);
     for (const Batch& batch : batches_) {
-      references.add(Holder::batches, batch.input_ids, batch.attention_mask, batch.labels, batch.image_pixels,
-                     batch.frame_pixels);
+      references.add(Holder::batches, batch.input_ids, batch.attention_mask, batch.labels, batch.position_ids,
+                     batch.image_pixels, batch.frame_pixels);
     }
   }};
   Count times_ = 0;  // the timed micro-steps that the present one stands for

@@ -17,6 +17,7 @@ struct Batch {
   Tensor input_ids;
   Tensor attention_mask;
   Tensor labels;
+  Tensor position_ids;
   Tensor image_pixels;
   Tensor frame_pixels;
   Tensor received;  // from the stage before, in a pipeline

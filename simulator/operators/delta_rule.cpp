@@ -64,13 +64,17 @@ Tensor delta_rule_in_pytorch(DeltaRuleInputs inputs) {
 
   Tensor state = empty("zeros", {key.size(0), key.size(1), key.size(-1), value.size(-1)}, value.dtype());
   Tensor output = empty_like("zeros", value);
+  Tensor recalled;  // The loop's variables outlast it.
+  Tensor fresh;
+  Tensor from_state;
   repeat(chunks, output, [&] {
     const Tensor q = select(query, 2);
     const Tensor k = select(key, 2);
     const Tensor v = select(value, 2);
     scores = mul({matmul({q, transpose(k, -1, -2)}), select(decay_mask, 2)});
-    const Tensor fresh = sub({v, matmul({select(decayed_keys, 2), state})});
-    const Tensor from_state = matmul({mul({q, exp(select(decay, 2))}), state});
+    recalled = matmul({select(decayed_keys, 2), state});
+    fresh = sub({v, recalled});
+    from_state = matmul({mul({q, exp(select(decay, 2))}), state});
     output = assign(output, add({from_state, matmul({scores, fresh})}));
     const Tensor chunk_decay = select(decay, 2);
     Tensor faded = mul({state, exp(slice(chunk_decay, -2, 1))});

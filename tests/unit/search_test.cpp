@@ -98,12 +98,13 @@ std::optional<Candidate> exhaustive_best(const Choices& choices) {
 
 std::string in_words(const std::optional<Candidate>& candidate) {
   if (!candidate) return "none";
-  const auto& [sharding, buckets, recompute, batch, eval_batch, attention, uses_liger] = *candidate;
+  const auto& [sharding, buckets, recompute, batch, eval_batch, attention, uses_liger, reenters] = *candidate;
   return fmt::format(
-      "stage {}, offloads {} and {}, pins {}, buckets {}, recompute {}, batches {} and {}, attention {}, Liger {}",
+      "stage {}, offloads {} and {}, pins {}, buckets {}, recompute {}, batches {} and {}, attention {}, Liger {}, "
+      "reentrant {}",
       sharding.stage, sharding.offloads_optimizer, sharding.offloads_parameters, sharding.pins_memory,
       static_cast<int>(buckets), static_cast<int>(recompute), batch, eval_batch, static_cast<int>(attention),
-      uses_liger);
+      uses_liger, reenters);
 }
 
 TEST_CASE("the pruned search finds the best plan of the exhaustive one") {

@@ -131,7 +131,7 @@ void ShellWords::read_expansion(bool is_quoted, const ShellVariables& variables)
 }
 
 std::vector<ShellWord> ShellWords::next_command(const ShellVariables& variables) {
-  ending_ = ";";
+  ending_ = ';';
   while (!is_done()) {
     const char letter = peek();
     if (letter == ' ' || letter == '\t' || letter == '\r') {

@@ -223,8 +223,10 @@ class Fsdp2 final : public FsdpEngine {
     last_reduced_ = {};
     Count numel = 0;
     DType dtype = DType::fp32;
+    Tensor last_gradient;  // A loop's variable holds it until the function returns.
     for (const Parameter* parameter : units_[unit].parameters) {
       if (!parameter->tensor.grad()) continue;
+      if (config_.group > 1) last_gradient = parameter->tensor.grad();
       numel += padded_numel(*parameter);
       dtype = parameter->tensor.dtype();
     }
