@@ -32,6 +32,7 @@ std::unique_ptr<std::istream> MemoryHost::open(const std::string& path) const {
 std::unique_ptr<std::istream> MemoryHost::standard_input() const { return std::make_unique<std::istringstream>(); }
 
 std::vector<std::string> MemoryHost::list(const std::string& folder) const {
+  if (folder.empty()) return {};
   const std::string prefix = from_root(folder + '/');
   std::set<std::string> names;
   for (const auto& [path, content] : files_) {

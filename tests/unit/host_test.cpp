@@ -59,7 +59,8 @@ TEST_CASE("check and plan run on files in memory, and start no thread") {
 
   const Outcome planned = run_command(on_four_cards({"plan", "/jobs/train.yaml", "--out", "/jobs/plan"}), host);
   REQUIRE(planned.status == 0);
-  CHECK(host.list("/jobs/plan") == std::vector<std::string>{"ds_config.json", "launch.sh", "train.yaml"});
+  CHECK(host.list("/jobs/plan") ==
+        std::vector<std::string>{"ds_config.json", "launch.sh", "requirements.txt", "train.yaml"});
   const Outcome rechecked =
       run_command(on_four_cards({"check", "/jobs/plan/train.yaml", "model_name_or_path=/jobs/model"}), host);
   CHECK(Json::parse(rechecked.output)["verdict"] == "fits");
