@@ -13,8 +13,13 @@
 namespace memplan {
 namespace {
 
-bool fits_safely(const Scenario& scenario) {
-  const auto is_doubt = [](const Hazard& hazard) { return hazard.severity == Severity::doubt; };
+// Naming a version turns a doubt about the job as given into a certainty, which is no difference between the versions.
+bool fits_safely(const Scenario& scenario, const std::vector<Hazard>& given) {
+  const auto is_doubt = [&](const Hazard& hazard) {
+    return hazard.severity == Severity::doubt || std::ranges::any_of(given, [&](const Hazard& known) {
+             return known.id == hazard.id && known.severity == Severity::doubt;
+           });
+  };
   return std::ranges::all_of(hazards_of(scenario), is_doubt) && try_out(scenario).fits;
 }
 
@@ -22,15 +27,16 @@ bool fits_safely(const Scenario& scenario) {
 
 void compare_versions(const Sources& sources, Report& report) {
   const std::vector<Versions> others = sources.trainer->other_versions(sources);
+  const std::vector<Hazard> given = hazards_of(report.scenario);
   // A dataset's own order may fit where the worst order, which is tried here, does not.
-  const bool is_safe = report.data ? fits_safely(resolve(sources)) : report.verdict == Verdict::fits;
+  const bool is_safe = report.data ? fits_safely(resolve(sources), given) : report.verdict == Verdict::fits;
   std::vector<std::string> differing(others.size());
   std::vector<Task> tasks;
   for (std::size_t i = 0; i < others.size(); ++i) {
     tasks.emplace_back([&, i] {
       const auto& [library, version] = *others[i].begin();
       try {
-        if (fits_safely(resolve(edited(sources, {.versions = others[i]}))) == is_safe) return;
+        if (fits_safely(resolve(edited(sources, {.versions = others[i]})), given) == is_safe) return;
       } catch (const InputError&) {
         return;  // Nothing is known of the job there.
       }

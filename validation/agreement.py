@@ -127,7 +127,7 @@ class Job:
 def size_card(job: Job, draw: random.Random) -> float:
     """In GiB. A cut-down model gets a card that its own cutoff about fills, and a whole one keeps its real card."""
     is_cut_down = "dimensions" in job.case
-    report = job.check(None, *(["--device-memory", 4096] if is_cut_down else []))
+    report = job.check(None, *(["--device-memory", 4000] if is_cut_down else []))
     peak = report["peak"]
     outside = peak["device_bytes"] - peak["reserved_bytes"]
     room = peak["allocated_bytes"] * draw.uniform(1, 1.8) + report["margin_bytes"]

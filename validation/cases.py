@@ -82,6 +82,7 @@ def model_config(case: Case) -> dict[str, Any]:
     config = merged(catalog()[case["model"]], case.get("dimensions", {}))
     if config["model_type"] in ("qwen2_vl", "qwen2_5_vl"):
         config |= QWEN2_VL_EXTRAS
+    config.pop("auto_map", None)  # The checkpoint's own code is not here, so transformers' runs.
     return {key: value for key, value in config.items() if (key, value) != ("quantization_config", None)}
 
 

@@ -69,6 +69,8 @@ def judge(case: Case, folder: Path) -> str:
         return f"accepted, where the real stack says {case['real']['error']}" if own else "refused by both"
     if not own:
         return "refused by memplan"
+    if any(warning["id"] == "training_assumed" for warning in own["warnings"]):
+        case = case | {"real": case["real"] | {"settings": case["real"]["settings"] | {"do_train": True}}}
     plain = check_plainly(case, folder)
     if not plain:
         return f"accepted, where the real stack reads {case['real']}, which does not run"

@@ -50,7 +50,7 @@ bool is_of_type(const Json& value, Type type) {
     case Type::flag: return value.is_boolean() || value == 0 || value == 1;
     case Type::whole: return value.is_number_integer();
     case Type::number: return value.is_number();
-    case Type::text: return !value.is_boolean();
+
     default: return true;
   }
 }
@@ -89,8 +89,13 @@ Document with_parsed_text(Document train, const KeyTable& keys) {
 void check_types(const Document& train, const KeyTable& keys) {
   const Fields fields(train);
   for (const auto& [key, value] : train.root().items()) {
-    if (!keys.moves_memory(key)) continue;
     const std::span<const Argument> arguments = keys.arguments(key);
+    // Trainer.train takes `true` for the last checkpoint.
+    if (value.is_boolean() && key == "resume_from_checkpoint") continue;
+    if (value.is_boolean() && !arguments.empty() && arguments.back().type == Type::text) {
+      fields.fail(key, "YAML reads this word as true or false; put it in quotes");
+    }
+    if (!keys.moves_memory(key)) continue;
     const Json unquoted = value.is_string() ? typed_scalar(value.get<std::string>()) : value;
     const Type untyped = unquoted.is_boolean() ? Type::flag : unquoted.is_number() ? Type::number : Type::any;
     const Argument argument = arguments.empty() ? Argument{.type = untyped, .is_optional = true} : arguments.back();
@@ -99,8 +104,7 @@ void check_types(const Document& train, const KeyTable& keys) {
                            wanted(argument.type));
     }
     if (value.is_null() || is_of_type(value, argument.type)) continue;
-    if (key == "resume_from_checkpoint") continue;  // Trainer.train takes `true` for the last one.
-    if (argument.type == Type::text) fields.fail(key, "YAML reads this word as true or false; put it in quotes");
+
     fields.fail(key, fmt::format("{}write {}{}", value.is_string() ? "the trainer takes this for text; " : "",
                                  wanted(argument.type), unquoted != value ? ", without quotes" : ""));
   }

@@ -61,11 +61,15 @@ void KeyTable::add_arguments(const std::string& file) {
   const std::vector<std::string> types = {"flag", "whole", "number", "text", "list", "any"};
   const Table table = trainers_table(file);
   for (std::size_t row = 0; row < table.size(); ++row) {
-    const std::string& type = table.cell(row, "type");
+    const bool is_on = table.cell(row, "type") == "on";
+    const std::string type = is_on ? "flag" : table.cell(row, "type");
     const Argument argument{
         table.cell(row, "library"),
         static_cast<Argument::Type>(std::ranges::find(types, split(type, '?').front()) - types.begin()),
-        type.ends_with('?'), table.cell(row, "since"), table.cell(row, "until")};
+        type.ends_with('?'),
+        is_on,
+        table.cell(row, "since"),
+        table.cell(row, "until")};
     for (const std::string& key : split(table.cell(row, "keys"), ' ')) arguments_[key].push_back(argument);
   }
 }

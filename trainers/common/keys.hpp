@@ -21,6 +21,7 @@ struct Argument {
   std::string library;
   Type type = Type::any;
   bool is_optional = false;
+  bool is_on_by_default = false;
   std::string since;  // these two may be empty
   std::string until;
 

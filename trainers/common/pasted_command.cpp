@@ -80,6 +80,9 @@ Json value_of(const Flag& flag, const std::string& key, const KeyTable& keys) {
   const std::span<const Argument> arguments = keys.arguments(key);
   const Type type = arguments.empty() ? Type::any : arguments.back().type;
   if (flag.values.empty()) {
+    if (type == Type::flag && arguments.back().is_optional) {
+      throw InputError(fmt::format("--{0}: the trainer needs a value here; write --{0} true", flag.name));
+    }
     if (type == Type::flag || type == Type::any) return true;
     if (key == "flash_attn") return "fa2";  // It was a switch before LLaMA-Factory 0.7.
     throw InputError(fmt::format("--{}: needs a value", flag.name));
@@ -97,8 +100,13 @@ Json value_of(const Flag& flag, const std::string& key, const KeyTable& keys) {
 }
 
 std::string as_override(const Flag& flag, const KeyTable& keys) {
-  if (flag.values.empty() && flag.name.starts_with("no_") && keys.knows(flag.name.substr(3)))
-    return flag.name.substr(3) + "=false";
+  if (flag.values.empty() && flag.name.starts_with("no_") && keys.knows(flag.name.substr(3))) {
+    const std::string negated = flag.name.substr(3);
+    const std::span<const Argument> arguments = keys.arguments(negated);
+    // hf_argparser.py, HfArgumentParser._parse_dataclass_field, adds this form only where the default is true.
+    if (arguments.empty() || arguments.back().is_on_by_default) return negated + "=false";
+    throw InputError(fmt::format("--{}: the trainer has no such flag; write --{} false", flag.name, negated));
+  }
   const std::string key = whole_key(flag.name, keys);
   return key + '=' + value_of(flag, key, keys).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -174,7 +182,8 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
         fmt::format("--{0}: after a config file the trainer takes no flags; write {0}=VALUE", flags[1].name));
   }
   launch.has_config = has_config;
-  launch.has_spaces = std::ranges::any_of(words, [](const std::string& word) { return word.empty() || word.find_first_of(" \t\n") != std::string::npos; });
+  launch.has_spaces = std::ranges::any_of(
+      words, [](const std::string& word) { return word.empty() || word.find_first_of(" \t\n") != std::string::npos; });
   launch.has_overrides = !overrides.empty();
 
   Document names;

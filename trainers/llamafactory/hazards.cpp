@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/fields.hpp"
 #include "trainers/common/back_end_hazards.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/common/start_hazards.hpp"
@@ -29,9 +30,17 @@ std::string launch_failure(const Sources& sources, const Scenario& scenario) {
                         (launch.launcher == Launcher::trainers && launch.visible_devices == 1 &&
                          scenario.cluster.ranks == 1 && !is_enabled(sources.environment, "FORCE_TORCHRUN"));
   // launcher.py, launch, joins the arguments and splits them again.
-  const bool uses_torchrun = launch.launcher == Launcher::trainers && (scenario.cluster.ranks > 1 || !scenario.job.data_parallel() || is_enabled(sources.environment, "FORCE_TORCHRUN"));
+  const bool uses_torchrun =
+      launch.launcher == Launcher::trainers && (scenario.cluster.ranks > 1 || !scenario.job.data_parallel() ||
+                                                is_enabled(sources.environment, "FORCE_TORCHRUN"));
   if (uses_torchrun && launch.has_spaces && !scenario.job.is<Chat>()) {
-    return "llamafactory-cli splits an argument that has a space when it starts torchrun; put that value in a config file";
+    return "llamafactory-cli splits an argument that has a space when it starts torchrun; put that value in a config "
+           "file";
+  }
+  // accelerate's commands/launch.py, launch_command, starts a plain process unless the job is distributed.
+  if (launch.launcher == Launcher::accelerate && scenario.job.deepspeed() && scenario.cluster.ranks == 1 &&
+      !(sources.accelerate && Fields(*sources.accelerate).text("distributed_type") == "DEEPSPEED")) {
+    return "DeepSpeed needs a distributed launch even on one device; use torchrun in place of accelerate launch";
   }
   if (is_alone && scenario.job.deepspeed())
     return "DeepSpeed needs a launcher even on one device; start llamafactory-cli with FORCE_TORCHRUN=1";
@@ -46,6 +55,11 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
   add_start_hazards(sources, train_keys(), scenario);
   if (const std::string failure = launch_failure(sources, scenario); !failure.empty()) {
     scenario.hazards.push_back({"launch_fails", failure});
+  }
+  if (sources.launch.is_pasted && !job.is<Chat>() && !Fields(sources.train).has("do_train")) {
+    scenario.warnings.push_back(
+        {"training_assumed",
+         "the command has no do_train, so LLaMA-Factory would not train; the figures are for the job with it"});
   }
   const bool freezes_layers = job.tuning == Tuning::lora ||
                               (job.tuning == Tuning::freeze && std::ranges::count(job.freeze.modules, "all") == 0);
