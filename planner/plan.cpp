@@ -93,7 +93,10 @@ class Planner {
 
     std::vector<Task> tasks = {[&] {
       for (const Sources& base : bases) {
-        if (plans_.empty() && may_move_cutoff) add_longest(base, round_cutoff(scenario_.job.cutoff - 1), false);
+        if (!plans_.empty() || !may_move_cutoff) break;
+        // The first holds however its config is launched, and the second reaches further with expandable segments.
+        for (const bool may_need_expansion : {false, true})
+          add_longest(base, round_cutoff(scenario_.job.cutoff - 1), may_need_expansion);
       }
       if (plans_.empty())
         planning.nearest = nearest_miss(

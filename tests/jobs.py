@@ -5,13 +5,14 @@ from validation.cases import DEEPSPEED_DEFAULTS, ROOT
 GIB = 2**30
 LORA = ROOT / "examples" / "llama3-lora.yaml"
 FULL = ROOT / "examples" / "qwen3-full.yaml"
-ASCEND = [ROOT / "examples" / "ascend-offload.yaml", "--device", "ascend-910b1", "--devices", 8, "--host-memory", 1500]
 DATA = ROOT / "tests" / "data"
 A100 = ["--device", "a100-80gb"]
 EIGHT_A100 = [*A100, "--devices", 8]
 H200 = ["--device", "h200"]
 # The stack on which most figures were traced. FlashAttention-2 runs on it, as it does not on the default one.
 TRACED = ["--stack", "llamafactory=0.9.5,transformers=5.2.0,deepspeed=0.18.4,accelerate=1.10,peft=0.18.1,torch=2.13"]
+ASCEND = [ROOT / "examples" / "ascend-offload.yaml", "--device", "ascend-910b1", "--devices", 8, "--host-memory", 1500]
+ASCEND += TRACED
 LLAMA_PARAMETERS = 8_030_261_248
 QWEN_PARAMETERS = 8_190_735_360
 

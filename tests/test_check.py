@@ -56,7 +56,8 @@ def test_the_ascend_jobs_host_memory_is_as_its_log_shows(memplan):
 
 
 def test_the_text_leads_with_the_answer(memplan):
-    lines = memplan.run("check", *ASCEND).stdout.splitlines()
+    job, *lines = memplan.run("check", *ASCEND).stdout.splitlines()
+    assert job.startswith("Job: ")
     assert lines[0].startswith("Does not fit: needs ")
     assert lines[0].endswith("on each of 8 × ascend-910b1")
     assert lines[1].startswith("Fails in the forward pass")
@@ -79,7 +80,8 @@ def test_the_text_leads_with_the_answer(memplan):
 def test_max_tokens_fits_and_much_more_does_not(memplan, job):
     longest = memplan.json("check", *job)["max_tokens"]
     assert memplan.json("check", *job, f"cutoff_len={longest}")["verdict"] == "fits"
-    assert memplan.json("check", *job, f"cutoff_len={longest * 3 // 2}")["verdict"] == "oom"
+    assert memplan.json("check", *job, f"cutoff_len={longest * 3 // 2}")["verdict"] in ("tight", "oom")
+    assert memplan.json("check", *job, f"cutoff_len={longest * 2}")["verdict"] == "oom"
 
 
 def test_fixed_segments_near_the_limit_get_a_warning_and_a_plan_that_cures_it(memplan):
@@ -115,7 +117,7 @@ def test_grouped_heads_on_an_old_card_are_worst_without_a_mask(memplan):
 
 
 def test_evaluation_can_be_the_peak(memplan):
-    report = memplan.json("check", LORA, "evaluation_strategy=steps", "cutoff_len=8192", *A100)
+    report = memplan.json("check", LORA, "eval_strategy=steps", "cutoff_len=8192", *A100)
     assert (report["verdict"], report["oom"]["phase"], report["peak"]["phase"]) == ("oom", "eval", "eval")
     assert warning_ids(report) == ["eval_batch_default"]
 

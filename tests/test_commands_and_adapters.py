@@ -67,4 +67,6 @@ def test_a_chat_merges_its_adapter_as_it_loads(memplan):
     assert merged["resident_bytes"] == plain["resident_bytes"]
     adapter, updates = 4 * 32 * 64 * (4096 + 4096), 2 * 4 * 4096 * 4096
     assert merged["phase_peak_bytes"]["setup"] - plain["phase_peak_bytes"]["setup"] == adapter + updates
-    assert "export the merged model" in memplan.error(*job, "adapter_name_or_path=saved", "quantization_bit=4")
+    assert "merging an adapter into quantized" in memplan.error(
+        *job, "adapter_name_or_path=saved", "quantization_bit=4"
+    )

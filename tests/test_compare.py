@@ -19,7 +19,7 @@ def test_each_option_is_the_best_plan_on_the_fewest_devices(memplan):
     for option in options:
         job = ["plan", FULL, "--device", option["device"], *NO_OFFLOAD, "--keep", "cutoff_len", "--devices"]
         assert option["plan"] == memplan.json(*job, option["devices"])["plans"][0] | {"effects": []}
-        assert option["devices"] == 1 or not memplan.json(*job, option["devices"] - 1)["plans"]
+        assert option["devices"] == 1 or not memplan.json(*job, option["devices"] - 1, "--keep", "stack")["plans"]
 
 
 def test_the_whole_catalog_is_compared_alike_on_any_number_of_cores(memplan):
@@ -55,6 +55,7 @@ def test_a_devices_name_stays_text_in_csv(memplan):
 
 def test_sdpa_stands_in_where_flash_attention_does_not_run(memplan):
     job = ["compare", LORA, "bf16=false", "fp16=true", "flash_attn=fa2", "--device", "v100-32gb"]
+    job += ["--stack", "flash-attn=2.8.3"]
     assert memplan.json(*job)["options"][0]["plan"]["changes"]["flash_attn"] == "sdpa"
 
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.jobs import DATA, FULL, ROOT
+from tests.jobs import DATA, FULL, ROOT, TRACED
 from validation.compare import MEMPLAN
 
 LATE = (DATA / "late-oom.log").read_text()
@@ -166,7 +166,7 @@ def test_the_founding_cases(memplan, case, cause, evidence):
 
 
 def test_the_job_gives_the_length_the_tensor_and_a_fix_that_fits(memplan):
-    job = [DATA / "late-oom.yaml", "--devices", 3]
+    job = [DATA / "late-oom.yaml", "--devices", 3, *TRACED]
     found = diagnose(memplan, LATE, "--config", *job)
     assert (7648 <= found["tokens"] <= 7660, found["confidence"]) == (True, "certain")
     assert "248320] in loss" in found["tensor"]

@@ -43,9 +43,9 @@ def test_a_cache_that_fills_an_npu_is_warned_of(memplan):
     assert "ascend_memory_pressure" in warning_ids(full)
 
 
-def test_the_job_that_crashed_at_step_0_fits(memplan):
+def test_the_job_that_crashed_at_step_0_is_a_crash(memplan):
     report = memplan.json("check", *QWEN3_5, "transformers=5.2.0,llamafactory=0.9.4,flash-linear-attention=0.5.0")
-    assert (report["verdict"], "qwen3_5_fa2_position_ids" in warning_ids(report)) == ("fits", True)
+    assert (report["verdict"], "qwen3_5_fa2_position_ids" in warning_ids(report)) == ("crash", True)
 
 
 def test_a_clean_config_gets_no_warning(memplan):

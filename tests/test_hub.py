@@ -101,9 +101,9 @@ def test_a_cache_comes_before_the_catalog(memplan, folder):
 def test_an_absent_checkpoint_is_guessed_from_its_path_with_a_warning(memplan):
     report = memplan.json(*job("saves/qwen3-8b/full/checkpoint-500"))
     assert (report["parameters"]["total"], warning_ids(report)) == (QWEN_PARAMETERS, ["model_guessed"])
-    packed = memplan.json(*job("lab/Qwen3-8B-AWQ"))
+    packed = memplan.json(*job("/lab/Qwen3-8B-AWQ"))
     assert packed["tensors"]["resident_bytes"] < report["tensors"]["resident_bytes"] / 2
-    assert "aqlm weights are not modelled" in memplan.error(*job("lab/Qwen3-8B-AQLM-2Bit"))
+    assert "aqlm weights are not modelled" in memplan.error(*job("/lab/Qwen3-8B-AQLM-2Bit"))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ def test_the_callers_variables_do_not_change_the_job(memplan):
 
 def test_the_devices_and_the_allocator_of_a_pasted_command_stay(memplan):
     write_job(memplan, SMALL)
-    line = "CUDA_VISIBLE_DEVICES=2,3,5 PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64 torchrun --nproc_per 2 src/train.py job.yaml"
+    line = "CUDA_VISIBLE_DEVICES=2,3,5 PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64"
+    line += " torchrun --nproc_per 2 src/train.py job.yaml"
     memplan.json("plan", *H200, "--out", "plan", "--", line)
     seen = launched(memplan)
     assert [seen[name] for name in ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "OPTIM_TORCH")] == ["2,3", "2", "0"]

@@ -23,12 +23,14 @@ OUTSIDE_WORLD = re.compile(
 # These are spelled like a trainer's key, and mean something else where they stand.
 HOMONYMS = {
     "model_specs/families/chatglm.cpp": {"quantization_bit"},  # a key of config.json
-    "model_specs/families/model_config.cpp": {"dtype", "torch_dtype"},  # likewise
+    "model_specs/families/model.hpp": {"attn_implementation"},  # likewise
+    "model_specs/families/model_config.cpp": {"attn_implementation", "dtype", "torch_dtype"},
     "model_specs/families/quantization.cpp": {"fp8"},  # a value in config.json
     "model_specs/hardware/device.cpp": {"bf16"},  # a key of a device description
     "model_specs/job/dataset.cpp": {"split"},  # a key of a lengths file
     "model_specs/versions/behaviour.cpp": {"deepspeed"},  # the library
     "model_specs/versions/stack.cpp": {"deepspeed"},
+    "simulator/analysis/known_failures.cpp": {"deepspeed"},
     "simulator/strategies/lora.cpp": {"lora_dropout"},  # PEFT's module
     "simulator/strategies/zero/sharded_optimizer.cpp": {"optimizer"},  # a tensor's label
     "simulator/tensors/recording.hpp": {"optimizer"},  # a role in the JSON report

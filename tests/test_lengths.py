@@ -101,7 +101,8 @@ def test_a_long_evaluation_sample_fails_at_the_first_evaluation(memplan):
 
 
 def test_streaming_gives_the_chance_of_drawing_a_long_sample(memplan):
-    report = check(memplan, with_long_at(3, 77), "streaming=true", "max_steps=50")
+    whole = memplan.write("all.txt", "# all rows are listed\n" + "".join(f"{n}\n" for n in with_long_at(3, 77)))
+    report = memplan.json("check", *JOB, "streaming=true", "max_steps=50", *CARD, "--lengths", whole)
     assert (report["verdict"], report["oom"]["step"]) == ("oom", None)
     assert report["dataset"]["failure_chance"] == pytest.approx(1 - math.comb(198, 50) / math.comb(200, 50))
     assert check(memplan, [SHORT] * 9, "group_by_length=true")["dataset"]["failure_chance"] == 0

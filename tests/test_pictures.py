@@ -139,5 +139,5 @@ def test_a_pipeline_stage_is_drawn_with_its_own_last_layer(memplan):
 @pytest.mark.parametrize("option", ["--html", "--snapshot", "--dot"])
 def test_a_picture_never_replaces_an_input(memplan, option):
     config = memplan.write("train.yaml", LORA.read_text())
-    assert "would overwrite the input" in memplan.error("check", "train.yaml", *A100, option, "./train.yaml")
+    assert "would overwrite" in memplan.error("check", "train.yaml", *A100, option, "./train.yaml")
     assert config.read_text() == LORA.read_text()

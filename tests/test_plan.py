@@ -4,12 +4,14 @@ import os
 import pytest
 import yaml
 
-from tests.jobs import A100, ASCEND, EIGHT_A100, FULL, GIB, LORA, deepspeed
+from tests.jobs import A100, ASCEND, EIGHT_A100, FULL, GIB, LORA, TRACED, deepspeed
 
 
 def check_written(memplan, plan, *options):
     environment = [word for name, value in plan["env"].items() for word in ("--env", f"{name}={value}")]
-    return memplan.json("check", "out/train.yaml", *options, *environment)
+    report = memplan.json("check", "out/train.yaml", *options, *environment)
+    # A plan pins its versions, so only `check` compares others.
+    return report | {"warnings": [found for found in report["warnings"] if found["id"] != "verdict_depends_on_versions"]}
 
 
 def written(memplan):
@@ -24,7 +26,7 @@ def test_the_fewest_edits_to_a_job_that_fits_are_none(memplan):
     plan = best(memplan, LORA, *A100, "--goal", "change", "--out", "out")
     assert (plan["changes"], plan["env"], plan["packages"]) == ({}, {}, [])
     assert (memplan.folder / "out" / "train.yaml").read_text() == LORA.read_text()
-    assert sorted(os.listdir(memplan.folder / "out")) == ["launch.sh", "train.yaml"]
+    assert sorted(os.listdir(memplan.folder / "out")) == ["launch.sh", "requirements.txt", "train.yaml"]
 
 
 def test_spare_memory_is_spent_on_speed(memplan):
@@ -66,8 +68,16 @@ def test_the_ascend_job_needs_a_shorter_cutoff(memplan):
     assert memplan.json("check", *ASCEND)["max_tokens"] < 1.04 * plan["changes"]["cutoff_len"]
 
 
+def test_the_cutoff_that_expandable_segments_allow_is_listed_too(memplan):
+    job = [*ASCEND, "--keep", "deepspeed,flash_attn"]
+    first, *_, last = (plan["changes"]["cutoff_len"] for plan in memplan.json("plan", *job)["plans"])
+    expanding = memplan.json("check", *ASCEND, "--env", "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True")
+    assert first < 0.95 * expanding["max_tokens"] < last
+    assert f"{last:,}" in memplan.run("plan", *job).stdout
+
+
 def test_expandable_segments_come_before_a_shorter_cutoff_or_offload(memplan):
-    job = [*ASCEND, "cutoff_len=22016"]
+    job = [*ASCEND, "cutoff_len=20480"]
     assert memplan.json("check", *job)["verdict"] != "fits"
     plan = best(memplan, *job, "--goal", "change", "--keep", "flash_attn,deepspeed")
     assert (plan["changes"], plan["env"]) == ({}, {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"})
@@ -106,7 +116,7 @@ def test_the_longest_cutoff_is_near_the_limit_of_its_plan(memplan):
     ],
 )
 def test_a_kept_setting_stays(memplan, kept, key):
-    job = ["plan", FULL, "deepspeed=ds_z2_offload_config.json", "--device", "h200", "--devices", 3]
+    job = ["plan", FULL, "deepspeed=ds_z2_offload_config.json", "--device", "h200", "--devices", 3, *TRACED]
     assert key in memplan.json(*job)["plans"][0]["changes"]
     plans = memplan.json(*job, "--keep", kept)["plans"]
     assert plans
@@ -156,10 +166,10 @@ def test_no_plan_overflows_an_old_optimizer(memplan):
 
 
 def test_a_plan_names_the_packages_that_it_adds(memplan):
-    plan = best(memplan, FULL, *EIGHT_A100, "--out", "out")
+    plan = best(memplan, FULL, *EIGHT_A100, *TRACED, "--out", "out")
     assert plan["packages"] == ["deepspeed", "flash-attn", "liger-kernel"]
     assert (plan["changes"]["flash_attn"], plan["changes"]["enable_liger_kernel"]) == ("fa2", True)
-    assert "deepspeed, flash-attn, liger-kernel" in (memplan.folder / "out" / "launch.sh").read_text()
+    assert all(name in (memplan.folder / "out" / "requirements.txt").read_text() for name in plan["packages"])
 
 
 def test_a_wider_margin_is_kept(memplan):

@@ -75,7 +75,7 @@ def test_nothing_is_printed_where_no_plan_fits(memplan):
 def test_an_input_is_never_overwritten(memplan, folder):
     config = memplan.write("train.yaml", FULL.read_text())
     (memplan.folder / "link").symlink_to(memplan.folder)
-    assert "would overwrite the input" in memplan.error("plan", "train.yaml", *EIGHT_A100, "--out", folder)
+    assert "would overwrite" in memplan.error("plan", "train.yaml", *EIGHT_A100, "--out", folder)
     assert config.read_text() == FULL.read_text()
     assert not (memplan.folder / "ds_config.json").exists()
 

@@ -126,6 +126,6 @@ def test_any_layout_gets_a_report_with_pictures_or_a_reason(memplan, seed):
         "check", *job, "--device", "h200", "--devices", 120, "--html", "a", "--dot", "b", "--snapshot", "c"
     )
     if run.returncode == 2:
-        assert "divide" in run.stderr or "cannot flatten" in run.stderr
+        assert any(reason in run.stderr for reason in ("divide", "cannot flatten", "models on Megatron"))
     else:
         assert (run.returncode < 2, run.stderr, "digraph" in (memplan.folder / "b").read_text()) == (True, "", True)

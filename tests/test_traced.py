@@ -89,4 +89,4 @@ def test_only_stacks_that_were_not_traced_get_a_warning(memplan):
     for versions in named_stacks().values():
         assert warning_ids(memplan.json("check", LORA, *options_for({"devices": 1, "stack": versions}))) == []
     report = memplan.json("check", LORA, *A100, "--stack", "transformers==4.49.0.dev0")
-    assert (warning_ids(report), report["stack"]["torch"]) == (["stack_not_traced"], "2.6")
+    assert (warning_ids(report), report["stack"]["torch"]) == (["stack_not_traced"], "2.6.0")

@@ -20,11 +20,11 @@ def weights_of(report):
 @pytest.mark.parametrize(
     ("arguments", "trainer"),
     [
-        ([QWEN, "max_length=512"], "llamafactory"),
+        ([QWEN, "max_length=512", "--trainer", "llamafactory"], "llamafactory"),
         ([QWEN, "use_peft=true", SFT], "trl"),
         ([QWEN, "torch_dtype=bfloat16", "loss_type=nll"], "trl"),
         ([QWEN, "loss_type=nll", "--trainer", "trl"], "trl"),
-        ([QWEN, "stage=sft", "template=qwen3", "dtype=bfloat16"], "llamafactory"),
+        ([QWEN, "stage=sft", "template=qwen3"], "llamafactory"),
         ([QWEN, "--", "trl", "sft"], "trl"),
         ([QWEN, "--", "torchrun", "site-packages/trl/scripts/sft.py"], "trl"),
     ],
@@ -37,10 +37,10 @@ def test_the_input_says_whose_it_is(memplan, arguments, trainer):
 def test_a_config_and_a_command_give_the_same_report(memplan):
     flags = "--model_name_or_path Qwen/Qwen3-8B --dtype bfloat16 --use_peft --lora_target_modules all-linear"
     flags += " --max_length 4096 --per_device_train_batch_size 4 --gradient_accumulation_steps 4"
-    expected = memplan.run("check", EXAMPLE, *A100, "--json").stdout
-    assert json.loads(expected)["verdict"] == "fits"
+    expected = memplan.json("check", EXAMPLE, *A100)
+    assert expected["verdict"] == "fits"
     for command in (["trl", "sft", "--config", EXAMPLE], ["trl", "sft", *flags.split()], [f"trl sft {flags}"]):
-        assert memplan.run("check", *A100, "--json", "--", *command).stdout == expected
+        assert memplan.json("check", *A100, "--", *command) == expected
 
 
 def test_trls_defaults_are_full_tuning_in_float32(memplan):
@@ -112,8 +112,8 @@ def test_the_configs_variables_reach_the_allocator(memplan):
         (["load_in_4bit=true"], "quantization under TRL"),
         (["loss_type=dft"], "dft is not modelled"),
         (["max_length=null"], "without a limit"),
-        (["max_seq_length=512"], "the nearest is max_length"),
-        (["lora_rank=4"], "TRL 0.24 has no such key"),
+        (["max_seq_length=512"], "max_length since"),
+        (["lora_rank=4"], "this key is for LLaMA-Factory"),
         (["num_generations=8"], "GRPO"),
         (["lora_target_modules=[q_proj]"], "pattern"),
         (["lora_target_modules=[a, b]"], "use all-linear"),

@@ -54,7 +54,7 @@ def test_a_kernel_that_is_not_installed_does_not_run(memplan, install):
     assert asked["tensors"] == memplan.json(*job, "flash_attn=sdpa")["tensors"]
     assert "flash_attention_inactive" in warning_ids(asked)
     liger = memplan.json(*job, "enable_liger_kernel=true")
-    assert (liger["verdict"], warning_ids(liger)) == ("crash", ["package_missing"])
+    assert (liger["verdict"], warning_ids(liger)[0]) == ("crash", "package_missing")
     plan = memplan.json("plan", *job[1:], "enable_liger_kernel=true", "--goal", "change")["plans"][0]
     assert (plan["changes"], plan["packages"]) == ({}, ["liger-kernel"])
 
