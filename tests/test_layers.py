@@ -29,7 +29,6 @@ HOMONYMS = {
     "model_specs/hardware/device.cpp": {"bf16"},  # a key of a device description
     "model_specs/job/dataset.cpp": {"split"},  # a key of a lengths file
     "model_specs/versions/behaviour.cpp": {"deepspeed"},  # the library
-    "model_specs/versions/stack.cpp": {"deepspeed"},
     "simulator/analysis/known_failures.cpp": {"deepspeed"},
     "simulator/strategies/lora.cpp": {"lora_dropout"},  # PEFT's module
     "simulator/strategies/zero/sharded_optimizer.cpp": {"optimizer"},  # a tensor's label

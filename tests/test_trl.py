@@ -36,7 +36,7 @@ def test_the_input_says_whose_it_is(memplan, arguments, trainer):
 
 def test_a_config_and_a_command_give_the_same_report(memplan):
     flags = "--model_name_or_path Qwen/Qwen3-8B --dtype bfloat16 --use_peft --lora_target_modules all-linear"
-    flags += " --max_length 4096 --per_device_train_batch_size 4 --gradient_accumulation_steps 4"
+    flags += " --lora_r 16 --max_length 4096 --per_device_train_batch_size 4 --gradient_accumulation_steps 4"
     expected = memplan.json("check", EXAMPLE, *A100)
     assert expected["verdict"] == "fits"
     for command in (["trl", "sft", "--config", EXAMPLE], ["trl", "sft", *flags.split()], [f"trl sft {flags}"]):

@@ -110,7 +110,12 @@ std::string changes_as_text(const Planning& planning) {
                               : "Its settings need no change; start it with the plan's launch.sh.\n";
   std::string text = diff.empty() ? unchanged : line("Plan: {}", in_short(job)) + diff;
   if (!best.packages.empty()) text += line("It needs these installed: {}", fmt::join(best.packages, ", "));
-  if (job.cutoff < planning.given.job.cutoff) text += "Nothing fits at full length, so longer samples are cut.\n";
+  if (job.cutoff >= planning.given.job.cutoff) return crashes + text;
+  text += "Nothing fits at full length, so longer samples are cut.\n";
+  if (const Count longer = planning.plans.back().report.scenario.job.cutoff; longer > job.cutoff) {
+    text += line("This cutoff holds with or without expandable segments; with them, --goal length reaches {}.",
+                 grouped(longer));
+  }
   return crashes + text;
 }
 

@@ -71,6 +71,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
 
       .flash_misreads_3d_positions = since("transformers", {5, 2}) && !since("transformers", {5, 4}),
       .trainer_announces_fsdp = !since("transformers", {5}),
+      .trainer_reads_fsdp_version = since("transformers", {5}),
+      .trainer_passes_strategy_as_resharding = since("transformers", {5, 4}),
       .fsdp_unloads_quantized = !since("transformers", {5}),
       .layers_checkpoint_themselves = since("transformers", family.layers_checkpoint_themselves_since),
       .checkpoints_reenter_by_default = !since("transformers", {5}),

@@ -102,6 +102,11 @@ struct Behaviour {
   // The Trainer sets ACCELERATE_USE_FSDP, so the loader knows of FSDP even without accelerate's launcher
   // (training_args.py, TrainingArguments.__post_init__).
   bool trainer_announces_fsdp = false;
+  // The Trainer reads `version` in `fsdp_config` (training_args.py, TrainingArguments._process_fsdp_args).
+  bool trainer_reads_fsdp_version = true;
+  // It hands the strategy over as `reshard_after_forward`. FSDP 2 follows that, and for FSDP 1 accelerate prefers its
+  // own `sharding_strategy` (there too, and accelerate's accelerator.py, Accelerator.prepare_model).
+  bool trainer_passes_strategy_as_resharding = true;
   // Under FSDP, the loader moves each weight back to the host once it is quantized (modeling_utils.py,
   // _load_state_dict_into_meta_model).
   bool fsdp_unloads_quantized = false;

@@ -177,12 +177,25 @@ Block::Wrapper wrapper_for(const Job& job) {
   return as_called_by<offloaded>(job.recipe);
 }
 
+// Without `use_orig_params`, FSDP 1 takes the parameters off their modules (_flat_param.py,
+// FlatParamHandle._use_unsharded_views). A layer with no unit in it then looks frozen.
+bool seems_to_train(const Block& block, const Job& job) {
+  const Parameters parameters = block.parameters();
+  const Fsdp* fsdp = job.fsdp();
+  if (fsdp != nullptr && fsdp->version == 1 && !fsdp->keeps_original_parameters && job.tuning != Tuning::lora &&
+      (fsdp->wrapping == Fsdp::Wrapping::none ||
+       (fsdp->wrapping == Fsdp::Wrapping::by_size && numel_of(parameters) < fsdp->fewest_wrapped))) {
+    return false;
+  }
+  return std::ranges::any_of(parameters, &Parameter::is_trainable);
+}
+
 }  // namespace
 
 void enable_checkpointing(CausalLm& model, const Job& job) {
   const Block::Wrapper wrapper = wrapper_for(job);
   for (Block* block : model.all<Block>()) {
-    if (std::ranges::any_of(block->parameters(), &Parameter::is_trainable)) {
+    if (seems_to_train(*block, job)) {
       block->wrapper = wrapper;
     } else if (job.recipe.checkpoints_frozen_layers) {  // Nothing asks for the gradient of such a layer's input.
       block->wrapper = job.recipe.checkpoints_require_input_gradients ? &reentrant : wrapper;

@@ -1,6 +1,7 @@
 #include "trainers/common/fsdp.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/text.hpp"
 #include "trainers/common/keys.hpp"
@@ -81,14 +82,22 @@ Fsdp read_launchers(const Fields& config, Count ranks, Count ranks_per_node, War
   return fsdp;
 }
 
-void apply_trainers(const Fields& train, const Fields& config, Count ranks, Count ranks_per_node, Fsdp& fsdp,
-                    Warnings& warnings) {
+void apply_trainers(const Sources& sources, const Fields& config, Fsdp& fsdp, Warnings& warnings) {
+  const Fields train(sources.train);
+  const Behaviour& behaviour = sources.stack.behaviour;
+  const Fsdp launchers = fsdp;
   read_shared_keys(config, false, fsdp, warnings);
+  if (!behaviour.trainer_reads_fsdp_version && std::exchange(fsdp.version, launchers.version) > launchers.version) {
+    warnings.push_back({"fsdp_key_inactive",
+                        "transformers 4 does not read the version in fsdp_config, so FSDP 1 runs; an accelerate config "
+                        "can ask for FSDP 2"});
+  }
   if (!fsdp.is_launched) fsdp.saves_whole = fsdp.version == 1;
+  std::string strategy;
   for (const std::string& entry : train.list("fsdp")) {
     for (const std::string& word : split(lowercase(entry), ' ')) {
       if (std::find(kStrategies.begin(), kStrategies.end(), word) != kStrategies.end()) {
-        set_strategy(word, ranks, ranks_per_node, fsdp);
+        strategy = word;
       } else if (word == "offload") {
         fsdp.offloads = true;
       } else if (word == "auto_wrap") {
@@ -99,10 +108,23 @@ void apply_trainers(const Fields& train, const Fields& config, Count ranks, Coun
       }
     }
   }
-  if (fsdp.version == 1) return;
-  fsdp.group = ranks;
-  fsdp.is_hybrid = false;
-  fsdp.reshards_after_forward = config.flag("reshard_after_forward");
+  if (fsdp.version == 2) {
+    if (!behaviour.trainer_reads_fsdp_version) return;
+    fsdp.group = sources.hardware.ranks;
+    fsdp.is_hybrid = false;
+    fsdp.reshards_after_forward = config.flag(
+        "reshard_after_forward", behaviour.trainer_passes_strategy_as_resharding && strategy != "shard_grad_op");
+    return;
+  }
+  if (strategy.empty()) return;
+  Fsdp asked = fsdp;
+  set_strategy(strategy, sources.hardware.ranks, sources.hardware.ranks_per_node(), asked);
+  if (!behaviour.trainer_passes_strategy_as_resharding) {
+    fsdp = asked;
+  } else if (asked.group != fsdp.group || asked.reshards_after_forward != fsdp.reshards_after_forward) {
+    warnings.push_back({"fsdp_key_inactive", "from transformers 5.4 on, FSDP 1 passes over " + strategy +
+                                                 " in the fsdp key; name the strategy in an accelerate config"});
+  }
 }
 
 }  // namespace
@@ -131,7 +153,7 @@ std::optional<Fsdp> read_fsdp(const Sources& sources, Warnings& warnings) {
   if (train.is_active("fsdp")) {
     const Document config = sources.fsdp_config.value_or(Document());
     check_wrapped_classes(Fields(config), *sources.model);
-    apply_trainers(train, Fields(config), ranks, ranks_per_node, fsdp, warnings);
+    apply_trainers(sources, Fields(config), fsdp, warnings);
   }
   fsdp.loads_on_host = fsdp.fills_from_rank0 && (is_launched || sources.stack.behaviour.trainer_announces_fsdp);
   if (fsdp.wrapping == Fsdp::Wrapping::by_size && fsdp.fewest_wrapped == 0) fsdp.wrapping = Fsdp::Wrapping::none;

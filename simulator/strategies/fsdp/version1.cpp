@@ -91,6 +91,7 @@ class Fsdp1 final : public FsdpEngine {
     memplan::backward(loss, empty_like("ones", loss));
     for (FlatParameter& flat : flats_) {
       if (frees_in_backward()) release(flat);
+      if (config_.group > 1) flat.viewed_copy = {};
       flat.is_in_backward = flat.awaits_backward = flat.is_prefetched = false;
       if (config_.offloads) flat.sharded_gradient = flat.saved_copy = {};
     }
