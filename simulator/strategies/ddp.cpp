@@ -82,10 +82,18 @@ void Ddp::after_forward(ModelOutput& output) const {
   const auto copy = [](const Tensor& tensor) { return tensor ? clone(tensor) : tensor; };
   ModelOutput clones{copy(output.loss), copy(output.logits), copy(output.values), output.kv_cache};
   for (const Tensor& states : output.hidden_states) clones.hidden_states.push_back(clone(states));
-  if (output.values) {  // all outputs pass through one node, so the unused loss keeps its graph until backward
+  // All outputs pass through one node (_DDPSink), so the unused loss keeps its graph until its turn in backward.
+  if (output.values) {
+    const Tensor unused = without_data({1}, DType::fp32);
+    if (output.loss && output.loss.requires_grad()) {
+      on_backward(unused, {output.loss}, {output.loss}, [](const Node&, const Tensor&) { return Gradients{}; });
+      unused.impl()->grad_fn->inputs[0] = {};
+      unused.impl()->grad_fn->sequence = output.loss.impl()->grad_fn->sequence;
+    }
     const Tensor values = output.values.detach();
-    on_backward(values, {output.values}, {output.loss},
-                [](const Node&, const Tensor& grad) { return Gradients{grad}; });
+    on_backward(values, {output.values, unused}, {}, [](const Node&, const Tensor& grad) {
+      return Gradients{grad, without_data({1}, DType::fp32)};
+    });
     clones.values = copy(values);
   }
   if (runtime().behaviour.attends_inline) {

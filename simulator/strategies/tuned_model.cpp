@@ -256,6 +256,12 @@ void TunedModel::cast(DType dtype) const {
   for (const Parameter& buffer : model_.buffers) give_data(buffer, dtype);
 }
 
+void TunedModel::cast_trainable(DType dtype) const {
+  for (const Parameter* parameter : trainable_) {
+    if (parameter->tensor.has_data()) give_data(*parameter, dtype);
+  }
+}
+
 std::vector<Parameters> TunedModel::optimizer_groups() const {
   if (job_.deepspeed() && job_.deepspeed()->names_optimizer) return {trainable_};
   const std::vector<std::string> apart =

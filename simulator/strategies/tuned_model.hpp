@@ -31,6 +31,7 @@ class TunedModel {
   void load_buffers() const;
   void load_adapters() const;    // and whatever else the checkpoint lacks
   void cast(DType dtype) const;  // `module.to(dtype)`
+  void cast_trainable(DType dtype) const;
 
   const CausalLm& module() const { return model_; }
   const Parameters& base() const { return base_; }

@@ -14,7 +14,13 @@ LoadedShards::LoadedShards(const TunedModel& model, const DeepSpeed& config, DTy
   } else {
     load_partitioned(model, dtype);
   }
-  if (is_packed || runtime().behaviour.stage3_casts_adapters) model.cast(dtype);
+  if (is_packed || runtime().behaviour.stage3_casts_adapters) {
+    model.cast(dtype);
+  } else if (config.parameter_offload) {
+    // Offloaded shards that train are moved into one buffer of the engine's dtype (runtime/zero/stage3.py,
+    // _create_param_groups_fp16_flat_cpu_memory).
+    model.cast_trainable(dtype);
+  }
   for (const Parameter* parameter : model.all()) partition(*parameter);
 }
 
