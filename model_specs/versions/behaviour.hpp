@@ -107,6 +107,9 @@ struct Behaviour {
   // It hands the strategy over as `reshard_after_forward`. FSDP 2 follows that, and for FSDP 1 accelerate prefers its
   // own `sharding_strategy` (there too, and accelerate's accelerator.py, Accelerator.prepare_model).
   bool trainer_passes_strategy_as_resharding = true;
+  // A weight is read to the device, and goes to the host and back to be made 8-bit (integrations/bitsandbytes.py,
+  // Bnb8bitQuantize.convert).
+  bool int8_weights_arrive_twice = true;
   // Under FSDP, the loader moves each weight back to the host once it is quantized (modeling_utils.py,
   // _load_state_dict_into_meta_model).
   bool fsdp_unloads_quantized = false;

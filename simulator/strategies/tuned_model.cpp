@@ -180,6 +180,9 @@ void TunedModel::load_on_device() const {
     const QuantizedWeight& weight = (*next_quantized++)->quantized.value();
     const Tensor whole = buffer_for(*parameter, "weight", Role::weights,
                                     weight.format->is_bitsandbytes() ? weight.shape.numel() : 0, weight.dtype);
+    const bool comes_twice =
+        weight.format->method == Quantization::Method::bnb8 && state.behaviour.int8_weights_arrive_twice;
+    const Tensor again = buffer_for(*parameter, "weight", Role::weights, comes_twice ? whole.numel() : 0, weight.dtype);
     give_data(*parameter, parameter->tensor.dtype());
     scales_.push_back(buffer_for(*parameter, "scales", Role::weights, weight.bytes_of_scales(), DType::int8));
   }

@@ -87,9 +87,11 @@ void FlatGradients::keep(const Parameter& parameter) {
 
 // Mirrors async_accumulate_grad_in_cpu_via_gpu, and at a step's end async_inplace_copy_grad_to_fp32_buffer_from_gpu.
 void FlatGradients::offload(const Parameter& parameter, bool ends_step) {
-  if (Tensor& sum = accumulated_on_host_[parameter.index()]; !sum && job_.accumulation > 1) {
-    const Count numel =
-        runtime().behaviour.offload_sums_own_share ? layout_.share(parameter, rank_) : parameter.numel();
+  const bool sums_own_share = runtime().behaviour.offload_sums_own_share;
+  // Such a release makes no sum for a gradient that first arrives at the step's end, as all do under ZeRO-1.
+  if (Tensor& sum = accumulated_on_host_[parameter.index()];
+      !sum && job_.accumulation > 1 && !(sums_own_share && ends_step)) {
+    const Count numel = sums_own_share ? layout_.share(parameter, rank_) : parameter.numel();
     sum = host_buffer("gradient sum", Role::gradients, numel, dtype_, config_.optimizer_offload.pins_memory);
   }
   const Place host = config_.optimizer_offload.pins_memory ? Place::pinned : Place::host;
