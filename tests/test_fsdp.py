@@ -101,3 +101,20 @@ def test_a_plan_writes_the_launchers_config_and_means_what_it_simulated(memplan,
         "llamafactory.launcher",
         f"{memplan.folder}/out/train.yaml",
     ]
+
+
+def test_four_bit_weights_that_stay_gathered_crash_until_the_plan_drops_the_original_parameters(memplan):
+    job = [LORA, "quantization_bit=4", *A100, *launcher(memplan, sharding_strategy="SHARD_GRAD_OP")]
+    report = memplan.json("check", *job)
+    assert (report["verdict"], "fsdp_quantized_views" in warning_ids(report)) == ("crash", True)
+    memplan.json("plan", *job, "--goal", "change", "--out", "out")
+    (written,) = (memplan.folder / "out").glob("accelerate*")
+    assert yaml.safe_load(written.read_text())["fsdp_config"]["fsdp_use_orig_params"] is False
+
+
+@pytest.mark.parametrize(("transformers", "copies"), [("5.2.0", 8), ("5.6.0", 1)])
+def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transformers, copies):
+    job = [*SMALL, "fsdp=no_shard auto_wrap", "--device", "h200", "--devices", 8]
+    report = memplan.json("check", *job, "--stack", f"transformers={transformers}")
+    assert report["tensors"]["resident_bytes"] == pytest.approx(12 * QWEN_PARAMETERS * copies / 8, rel=0.001)
+    assert ("fsdp_key_inactive" in warning_ids(report)) == (copies == 1)

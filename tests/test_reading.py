@@ -207,3 +207,16 @@ def test_the_comparison_of_readings_can_fail(tmp_path):
     other["real"]["settings"]["per_device_train_batch_size"] += 1
     for wrong in (other, case | {"real": {"error": "ValueError"}}):
         assert differential.judge(wrong, tmp_path / "wrong") not in differential.GOOD
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("llamafactory-cli train --no_bf16", "--bf16 false"),
+        ("trl sft --bf16", "--bf16 true"),
+        ("llamafactory-cli train job.yaml output_dir=no", "put it in quotes"),
+    ],
+)
+def test_a_flag_that_the_parser_does_not_take_is_refused(memplan, line, reason):
+    write_job(memplan)
+    assert reason in memplan.error("check", *H200, "--", line)

@@ -54,6 +54,8 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
         train.get("fp16") or settings["version"] == 2 or config.get("torch_dtype") != "bfloat16"
     ):
         del train["quantization_bit"]
+    if train.get("quantization_bit") and settings["sharding_strategy"] == "SHARD_GRAD_OP":
+        settings["use_orig_params"] = False  # FSDP takes the gathered 4-bit weights for changed ones
 
 
 def suits_fsdp(case: Case) -> bool:

@@ -40,6 +40,7 @@ struct ExpertsSpec {
   bool gates_shared = false;
   bool comes_before_router = false;  // among the block's parameters
   bool has_balancing_loss = false;
+  bool casts_scores = false;  // to the dtype of the router's logits
 
   bool operator==(const ExpertsSpec&) const = default;
 };

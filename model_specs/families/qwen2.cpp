@@ -97,6 +97,7 @@ void add_qwen_experts(const Fields& config, const char* experts_class, ModelSpec
   ExpertsSpec experts = read_experts(config, config.has("num_local_experts") ? "num_local_experts" : "num_experts",
                                      "moe_intermediate_size");
   experts.comes_before_router = !experts.gates_shared;
+  experts.casts_scores = true;
   add_experts(config, experts, model);
   model.names.experts_class = experts_class;
 }

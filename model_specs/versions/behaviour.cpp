@@ -56,6 +56,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .experts_copy_tokens_twice = !since("transformers", {5, 5}),
       .experts_reuse_variables = since("transformers", {5, 3}),
       .experts_mask_outputs = since("transformers", {5, 6}),
+      .routers_keep_logits = since("transformers", {5, 6}),
       .tower_mask = transformers(54)   ? TowerMask::none
                     : transformers(51) ? TowerMask::dense
                                        : TowerMask::dense_without_batch,
@@ -118,6 +119,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .stage3_stages_gradients = since("deepspeed", {0, 15, 4}) && !since("deepspeed", {0, 16, 3}),
       .stage3_copies_fp32_shards = !since("deepspeed", {0, 20}),
       .offload_sums_own_share = since("deepspeed", {0, 20}),
+      .offload_clones_oversize = since("deepspeed", {0, 19, 8}),
       .stage3_pins_masters = since("deepspeed", {0, 20}),
       .offload_pins_by_default = since("deepspeed", {0, 19, 5}),
 

@@ -70,6 +70,9 @@ struct Behaviour {
   bool experts_reuse_variables = true;
   // It also blanks the rows of other ranks' experts, so backward copies their gradient.
   bool experts_mask_outputs = true;
+  // A router keeps its logits apart from their softmax, so a cast of the scores to the logits' dtype narrows them
+  // (modeling_qwen3_moe.py, Qwen3MoeTopKRouter.forward).
+  bool routers_keep_logits = true;
   // The mask that keeps images apart in the vision tower (modeling_qwen2_vl.py, VisionSdpaAttention.forward). Later
   // releases need none, since they attend to each image in turn (the same file, VisionAttention.forward).
   TowerMask tower_mask = TowerMask::none;
@@ -230,6 +233,9 @@ struct Behaviour {
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;
+  // They also clone a gradient that is larger than the bucket (the same class,
+  // reduce_independent_p_g_buckets_and_remove_grads).
+  bool offload_clones_oversize = true;
   // Under ZeRO-3, `pin_memory` also pins the offloaded master weights (stage3.py,
   // DeepSpeedZeroOptimizer_Stage3._create_fp32_partitions).
   bool stage3_pins_masters = true;

@@ -173,11 +173,22 @@ class Prefill {
     state.enter(Phase::forward);
     Batch batch = make_batch(workload.train, scenario);
     batch.wanted = Wanted::next_token;
-    predictor_->forward(batch);
+    ModelOutput output = predictor_->forward(batch);
+    if (state.behaviour.experts == ExpertsAre::grouped) copy_experts_to_decode(scenario.model);
+    output = {};
     state.record(Event::Kind::step_end);
   }
 
  private:
+  // Each new token gets copies of its experts' weights (generation/utils.py, _optimize_model_for_decode, and
+  // integrations/moe.py, batched_mm_experts_forward).
+  static void copy_experts_to_decode(const ModelSpec& model) {
+    const ExpertsSpec* experts = model.experts();
+    if (experts == nullptr) return;
+    const Tensor gate_up = empty("index", {experts->per_token, 2 * experts->width, model.hidden_size}, model.dtype);
+    empty("index", {experts->per_token, model.hidden_size, experts->width}, model.dtype);
+  }
+
   TunedModel model_;
   std::unique_ptr<Predictor> predictor_;
 };

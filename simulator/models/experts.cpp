@@ -96,8 +96,11 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
     logits = linear_router_ != nullptr ? (*linear_router_)(rows) : linear(rows, matrix, {});
   }
   Tensor probabilities = spec_.router == Router::fp32_sigmoid ? sigmoid(logits) : softmax(logits, DType::fp32);
-  if (modules_.empty()) logits = probabilities;
+  const bool keeps_logits =
+      spec_.router == Router::softmax && runtime().behaviour.routers_keep_logits && !model_.fused.is_megatrons;
+  if (modules_.empty() && !keeps_logits) logits = probabilities;
   const Tensor scores = pick(std::move(probabilities), spec_.per_token);
+  if (keeps_logits && spec_.casts_scores) return to(scores, logits.dtype());
   return spec_.router == Router::softmax && !modules_.empty() ? to(scores, rows.dtype()) : scores;
 }
 

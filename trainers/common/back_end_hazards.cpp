@@ -15,12 +15,24 @@ namespace {
 constexpr const char* kSearch = "ddp_reentrant_checkpoints";
 constexpr const char* kUnits = "fsdp_layer_class";
 constexpr const char* kScaler = "fsdp_fused_scaler";
+constexpr const char* kViews = "fsdp_quantized_views";
 constexpr const char* kUnitsKey = "transformer_layer_cls_to_wrap";
 
 bool names_units(const Sources& sources) {
   return (sources.fsdp_config && Fields(*sources.fsdp_config).has(kUnitsKey)) ||
          (sources.accelerate &&
           Fields(*sources.accelerate).section("fsdp_config").has(std::string("fsdp_") + kUnitsKey));
+}
+
+// The Trainer's own keys win over the launcher's.
+bool is_set_by_trainer(const Sources& sources) { return Fields(sources.train).is_active("fsdp"); }
+
+void set_fsdp_key(const std::string& key, const Json& value, Sources& sources) {
+  if (!is_set_by_trainer(sources)) return sources.accelerate.value().merge("fsdp_config.fsdp_" + key, value);
+  Document config = sources.fsdp_config.value_or(Document());
+  config.set(key, value);
+  sources.train.set("fsdp_config", config.root());
+  sources.fsdp_config = config;
 }
 
 void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenario) {
@@ -40,6 +52,14 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
   if (fsdp.version == 1 && job.half_precision == DType::fp16 && job.optimizer == OptimizerKind::fused_adamw) {
     scenario.hazards.push_back(
         {kScaler, "under FSDP 1 and fp16, the fused AdamW fails at its first step; set optim: adamw_torch"});
+  }
+  // torch/distributed/fsdp/_flat_param.py, FlatParamHandle._writeback_orig_params, takes a 4-bit weight for a changed
+  // one.
+  if (fsdp.version == 1 && fsdp.keeps_original_parameters && !fsdp.reshards_after_forward && fsdp.group > 1 &&
+      scenario.model.quantization.packs()) {
+    scenario.hazards.push_back({kViews,
+                                "FSDP 1 fails in the first backward pass if 4-bit weights stay gathered after the "
+                                "forward pass; set use_orig_params: false in its config"});
   }
   const auto stop = [&](const char* message) { scenario.hazards.push_back({"fsdp_setup_fails", message}); };
   // torch/distributed/fsdp/_init_utils.py, _init_process_group_state.
@@ -108,16 +128,10 @@ void mend_back_end_hazard(const std::string& id, Sources& sources) {
   if (id == kSearch && !resolve(sources).job.is<RewardModelling>())
     sources.train.set("ddp_find_unused_parameters", false);
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
+  if (id == kViews) set_fsdp_key("use_orig_params", false, sources);
   if (id != kUnits) return;
   const std::string units(sources.model->family->ecosystem.fsdp_units);
-  if (sources.accelerate) {
-    sources.accelerate->merge(std::string("fsdp_config.fsdp_") + kUnitsKey, units);
-    return;
-  }
-  Document config = sources.fsdp_config.value_or(Document());
-  config.set(kUnitsKey, split(units, ','));
-  sources.train.set("fsdp_config", config.root());
-  sources.fsdp_config = config;
+  set_fsdp_key(kUnitsKey, is_set_by_trainer(sources) ? Json(split(units, ',')) : Json(units), sources);
 }
 
 }  // namespace memplan

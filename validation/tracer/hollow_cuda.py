@@ -100,7 +100,13 @@ def pretend_to_be_an_a100() -> None:
     torch.cuda.stream, torch.cuda.device = InertContext, type("device", (InertContext,), {})
     torch.cuda.nvtx._nvtx = Inert()
     torch.Tensor.record_stream = returning(None)
-    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
+
+    def pin(self: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
+        self.was_pinned = True
+        return self
+
+    torch.Tensor.pin_memory = pin
+    torch.Tensor.is_pinned = lambda self, *args, **kwargs: hasattr(self, "was_pinned")
     torch.autograd.set_multithreading_enabled(False)
 
 

@@ -26,6 +26,25 @@ def skip_deepspeed_kernels() -> None:
     norm = bf16_optimizer.get_global_norm_of_tensors  # it insists on more than the 0 that hollow gradients give
     bf16_optimizer.get_global_norm_of_tensors = lambda *args, **kwargs: norm(*args, **kwargs) + 1
 
+    from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
+
+    # Where the card has room, DeepSpeed flattens the weights on it. A full card takes the way through the host.
+    CUDA_Accelerator.available_memory = returning(0)
+
+
+def keep_dora_finite() -> None:
+    """Hollow weights have a norm of 0. Dividing by it makes NaNs, and DeepSpeed then skips its steps."""
+    from peft.tuners.lora.dora import DoraLinearLayer
+
+    norm = DoraLinearLayer.get_weight_norm
+
+    def nonzero_norm(*args: object, **kwargs: object) -> torch.Tensor:
+        result: torch.Tensor = norm(*args, **kwargs)
+        result.data.fill_(1)
+        return result
+
+    DoraLinearLayer.get_weight_norm = nonzero_norm
+
 
 def flash_forward(q: torch.Tensor, *args: object) -> tuple[torch.Tensor, ...]:
     """What flash_api.cpp returns: the output, its log-sum-exp, no probabilities, and the generator's state."""
@@ -96,3 +115,5 @@ def skip_kernels(uses_flash_attention: bool) -> None:
     else:
         sys.modules["flash_attn"] = None  # type: ignore[assignment]  # Gemma 2 would take it, were it installed.
     skip_deepspeed_kernels()
+    if importlib.util.find_spec("peft.tuners.lora.dora"):
+        keep_dora_finite()

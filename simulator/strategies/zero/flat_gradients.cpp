@@ -27,6 +27,9 @@ void FlatGradients::add(const Parameter& parameter, bool ends_step) {
   if (config_.has_contiguous_gradients && parameter.numel() <= config_.reduce_bucket) {
     spend_in_place(parameter.numel() * size_of(dtype_));
     parameter.tensor.grad().set_data(buffers_.front());
+  } else if (config_.has_contiguous_gradients && config_.optimizer_offload &&
+             runtime().behaviour.offload_clones_oversize) {
+    parameter.tensor.grad().set_data(buffer_for(parameter, "clone", Role::gradients, parameter.numel(), dtype_));
   }
   waiting_.push_back(&parameter);
   waiting_numel_ += parameter.numel();
