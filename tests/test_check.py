@@ -50,7 +50,7 @@ def test_the_ascend_job_that_died_after_days(memplan):
 
 def test_the_ascend_jobs_host_memory_is_as_its_log_shows(memplan):
     """The log is from January 2025, when torch_npu pinned exact sizes."""
-    then = memplan.json("check", *ASCEND, "--stack", "torch_npu=2.1.0")["host"]
+    then = memplan.json("check", *ASCEND[:-1], ASCEND[-1] + ",torch_npu=2.1.0")["host"]
     assert then["before_first_step_bytes"] / GIB == pytest.approx(490, rel=0.01)
     assert memplan.json("check", *ASCEND)["host"]["before_first_step_bytes"] > then["before_first_step_bytes"]
 

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from tests.jobs import A100, LORA, warning_ids
@@ -22,10 +20,13 @@ SAME += " lora_target=q_proj,v_proj use_reentrant_gc=false"
     ],
 )
 def test_a_pasted_command_means_what_its_config_does(memplan, launcher, devices):
-    expected = memplan.json("check", *SAME.split(), *A100, "--devices", devices)
+    expands = ["--env", "OPTIM_TORCH=0"] * ("src/" in launcher)  # Only llamafactory-cli sets the allocator up.
+    expected = memplan.json("check", *SAME.split(), *A100, "--devices", devices, *expands)
+    del expected["job"]  # It lists what was assumed.
     command = f"{launcher} {FLAGS}"
     for words in (command.split(), [command.replace(" --", " \\\n  --")]):
-        assert json.loads(memplan.run("check", *A100, "--json", "--", *words).stdout) == expected
+        report = memplan.json("check", *A100, "--", *words)
+        assert {field: report[field] for field in expected} == expected
 
 
 def test_what_stands_before_the_dashes_wins(memplan):

@@ -106,7 +106,7 @@ def test_a_plan_writes_the_launchers_config_and_means_what_it_simulated(memplan,
 def test_four_bit_weights_that_stay_gathered_crash_until_the_plan_drops_the_original_parameters(memplan):
     job = [LORA, "quantization_bit=4", *A100, *launcher(memplan, sharding_strategy="SHARD_GRAD_OP")]
     report = memplan.json("check", *job)
-    assert (report["verdict"], "fsdp_quantized_views" in warning_ids(report)) == ("crash", True)
+    assert (report["verdict"], "fsdp_original_parameters" in warning_ids(report)) == ("crash", True)
     memplan.json("plan", *job, "--goal", "change", "--out", "out")
     (written,) = (memplan.folder / "out").glob("accelerate*")
     assert yaml.safe_load(written.read_text())["fsdp_config"]["fsdp_use_orig_params"] is False
@@ -116,5 +116,26 @@ def test_four_bit_weights_that_stay_gathered_crash_until_the_plan_drops_the_orig
 def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transformers, copies):
     job = [*SMALL, "fsdp=no_shard auto_wrap", "--device", "h200", "--devices", 8]
     report = memplan.json("check", *job, "--stack", f"transformers={transformers}")
-    assert report["tensors"]["resident_bytes"] == pytest.approx(12 * QWEN_PARAMETERS * copies / 8, rel=0.001)
+    states = 4 + 4 + 8  # fp32 weights and gradients, and Adam's moments
+    assert report["tensors"]["resident_bytes"] == pytest.approx(states * QWEN_PARAMETERS * copies / 8, rel=0.001)
     assert ("fsdp_key_inactive" in warning_ids(report)) == (copies == 1)
+
+
+@pytest.mark.parametrize(
+    ("job", "settings", "hazard"),
+    [
+        ([LORA, "model_name_or_path=Llama-3.2-1B"], {"sharding_strategy": "NO_SHARD"}, "fsdp_original_parameters"),
+        ([*SMALL, "model_name_or_path=Qwen3-0.6B"], {"auto_wrap_policy": "NO_WRAP"}, "fsdp_reentrant_checkpoints"),
+    ],
+)
+def test_a_plan_mends_what_stops_fsdp_1(memplan, job, settings, hazard):
+    job = [*job, *A100, *launcher(memplan, **settings)]
+    report = memplan.json("check", *job)
+    assert (report["verdict"], hazard in warning_ids(report)) == ("crash", True)
+    assert memplan.json("plan", *job, "--goal", "change")["plans"][0]["report"]["verdict"] == "fits"
+
+
+def test_reentrant_checkpoints_are_refused_with_wrapping_by_size(memplan):
+    job = ["check", *SMALL, *A100, *launcher(memplan, auto_wrap_policy="SIZE_BASED_WRAP")]
+    assert "reentrant" in memplan.error(*job)
+    assert memplan.json(*job, "use_reentrant_gc=false")["verdict"] == "fits"

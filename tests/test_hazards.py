@@ -18,7 +18,7 @@ NPU = [LORA, "--device", "ascend-910b3"]
         ("int32_overflow", [*OVERFLOW, "--devices", 3], ["--stack", "torch=2.0.1"], []),
         ("int32_overflow", [*OVERFLOW, "--devices", 3], ["optim=adamw_8bit"], ["optim=adamw_8bit", ZERO3]),
         ("qwen3_5_fa2_position_ids", QWEN3_5, ["transformers=5.3.0,llamafactory=0.9.4"], ["llamafactory=0.9.5"]),
-        ("qwen3_5_fa2_position_ids", [*QWEN3_5, "llamafactory=0.9.4"], [], ["flash_attn=sdpa"]),
+        ("qwen3_5_fa2_position_ids", [*QWEN3_5, "llamafactory=0.9.4,transformers=5.2.0"], [], ["flash_attn=sdpa"]),
         (
             "zero3_experts_not_leaf",
             MOE,
@@ -27,7 +27,7 @@ NPU = [LORA, "--device", "ascend-910b3"]
         ),
         ("zero3_pending_gradients", [LORA, ZERO3, *EIGHT_A100, "--stack"], ["deepspeed=0.16.7"], ["deepspeed=0.16.8"]),
         ("save_gathers_on_host", [*LARGE, "--host-memory"], [128], [1024]),
-        ("host_memory_pressure", [*OFFLOAD, "model_name_or_path=Qwen2.5-72B"], [], ["--host-memory", 4096]),
+        ("host_memory_pressure", [*OFFLOAD, "deepspeed=ds_z2_offload_config.json", "--host-memory"], [128], [4096]),
         ("sdpa_quadratic", [LORA, "bf16=false", "fp16=true", "flash_attn=sdpa", "--device"], ["v100-16gb"], ["a40"]),
     ],
 )

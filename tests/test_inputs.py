@@ -90,8 +90,8 @@ def test_a_stock_deepspeed_name_works_without_the_file(memplan):
 
 
 def test_an_unknown_key_gets_the_nearest_real_one(memplan):
-    report = memplan.json("check", LORA, "loging_steps=10", *A100)
-    assert message_of(report, "unknown_key").endswith("logging_steps")
+    report = memplan.json("check", LORA, "warmup_raito=0.1", *A100)
+    assert message_of(report, "unknown_key").endswith("warmup_ratio")
 
 
 @pytest.mark.parametrize(

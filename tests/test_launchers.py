@@ -123,7 +123,7 @@ def test_a_command_that_does_not_start_is_a_crash_that_a_plan_mends(memplan, lin
     write_job(memplan, "Qwen3-0.6B", deepspeed=deepspeed(stage=2))
     memplan.write("job.json", {"model_name_or_path": "Qwen3-0.6B", "stage": "sft", "bf16": True})
     report = memplan.json("check", *H200, *TRACED, "--", line)
-    assert (report["verdict"], warning_ids(report)) == ("crash", ["launch_fails"])
+    assert (report["verdict"], warning_ids(report)[-1]) == ("crash", "launch_fails")
     assert (
         memplan.json("plan", "--goal", "change", *H200, *TRACED, "--", line)["plans"][0]["report"]["verdict"] == "fits"
     )

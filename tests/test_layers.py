@@ -28,6 +28,7 @@ HOMONYMS = {
     "model_specs/families/quantization.cpp": {"fp8"},  # a value in config.json
     "model_specs/hardware/device.cpp": {"bf16"},  # a key of a device description
     "model_specs/job/dataset.cpp": {"split"},  # a key of a lengths file
+    "model_specs/versions/behaviour.hpp": {"fsdp_config"},  # a field of transformers' TrainingArguments
     "model_specs/versions/behaviour.cpp": {"deepspeed"},  # the library
     "simulator/analysis/known_failures.cpp": {"deepspeed"},
     "simulator/strategies/lora.cpp": {"lora_dropout"},  # PEFT's module

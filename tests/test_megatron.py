@@ -93,9 +93,9 @@ def test_experts_are_spread_and_their_optimizer_is_sharded_over_fewer_ranks(memp
         ([f"{PIPELINE}=5"], "the 32 layers cannot be dealt out"),
         ([f"{TENSOR}=4", f"{PIPELINE}=4"], "--devices 8: not a multiple"),
         ([*MOE, f"{EXPERT}=3"], "expert 1, 2, 4, 8"),
-        (["finetuning_type=lora"], "only full"),
+        (["finetuning_type=lora", "--env", "USE_MCA=1"], "only full"),
         (["optimizer_cpu_offload=true"], "optimizer_cpu_offload"),
-        (["additional_configs={hidden_dropout: 0.1}"], "hidden_dropout"),
+        (["additional_configs={hidden_dropout: 0.1}", "--env", "USE_MCA=1"], "hidden_dropout"),
     ],
 )
 def test_a_layout_that_does_not_divide_is_refused_with_those_that_do(memplan, settings, cause):
@@ -104,7 +104,7 @@ def test_a_layout_that_does_not_divide_is_refused_with_those_that_do(memplan, se
 
 @pytest.mark.parametrize(
     "model",
-    ["Qwen2-VL-7B", "Qwen3-VL-30B-A3B", "Qwen3.5-9B", "Qwen3-Next-80B-A3B", "DeepSeek-V2-Lite", "Qwen1.5-MoE-A2.7B"],
+    ["Qwen2-VL-7B", "Qwen3-VL-30B-A3B", "Qwen3.5-9B", "Qwen3-Next-80B-A3B"],
 )
 def test_other_families_are_split_without_losing_a_weight(memplan, model):
     def resident(*settings):

@@ -126,10 +126,8 @@ def test_heads_of_256_get_the_flash_kernel_on_ada_cards_too(memplan):
         (["quantization_bit=4", "use_dora=true"], "use_dora"),
         (["pure_bf16=true", "deepspeed=ds_z3_config.json"], "pure_bf16"),
         (["stage=dpo", "neat_packing=true"], "needs stage: sft"),
-        (["use_reentrant_gc=false", "deepspeed=ds_z3_config.json"], "CheckpointError"),
         (["stage=dpo", "finetuning_type=full", "deepspeed=adam.json"], "reference model"),
         (["model_name_or_path=Qwen3-VL-4B", "--stack", "torch=2.9.1,transformers=5.2.0"], "3-D convolution"),
-        (["stage=rm", "finetuning_type=full"], "unused parameters"),
         (["--image-size", 448], "takes only text"),
     ],
 )

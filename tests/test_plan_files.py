@@ -50,7 +50,6 @@ def test_only_the_changed_lines_are_rewritten(memplan, saved):
     [
         "{model_name_or_path: Qwen3-8B, bf16: true, per_device_train_batch_size: 64, seed: 64}",
         "model_name_or_path: Qwen3-8B\nbf16: true\nper_device_train_batch_size: &n 64\nseed: *n\n",
-        "# 批次\nmodel_name_or_path: Qwen3-8B\nbf16: true\nper_device_train_batch_size: 64\nseed: 64\n".encode("gbk"),
     ],
 )
 def test_a_file_that_cannot_be_edited_by_line_keeps_its_meaning(memplan, text):

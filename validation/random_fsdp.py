@@ -56,6 +56,14 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
         del train["quantization_bit"]
     if train.get("quantization_bit") and settings["sharding_strategy"] == "SHARD_GRAD_OP":
         settings["use_orig_params"] = False  # FSDP takes the gathered 4-bit weights for changed ones
+    if settings["version"] == 2:
+        return
+    is_lora = train["finetuning_type"] == "lora"
+    if is_lora and settings["sharding_strategy"] == "NO_SHARD" and config.get("tie_word_embeddings", True):
+        settings["use_orig_params"] = False  # FSDP fails on a frozen weight that is tied
+    if not is_lora and settings["auto_wrap_policy"] == "NO_WRAP":
+        train.pop("use_unsloth_gc", None)
+        train["use_reentrant_gc"] = False  # a backward pass inside a checkpoint would shard the whole model again
 
 
 def suits_fsdp(case: Case) -> bool:

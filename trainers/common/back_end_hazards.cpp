@@ -1,6 +1,7 @@
 #include "trainers/common/back_end_hazards.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -8,6 +9,7 @@
 #include "model_specs/job/trainer.hpp"
 #include "support/fields.hpp"
 #include "support/text.hpp"
+#include "trainers/common/fsdp.hpp"
 
 namespace memplan {
 namespace {
@@ -15,7 +17,8 @@ namespace {
 constexpr const char* kSearch = "ddp_reentrant_checkpoints";
 constexpr const char* kUnits = "fsdp_layer_class";
 constexpr const char* kScaler = "fsdp_fused_scaler";
-constexpr const char* kViews = "fsdp_quantized_views";
+constexpr const char* kViews = "fsdp_original_parameters";
+constexpr const char* kReentry = "fsdp_reentrant_checkpoints";
 constexpr const char* kUnitsKey = "transformer_layer_cls_to_wrap";
 
 bool names_units(const Sources& sources) {
@@ -60,6 +63,18 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
     scenario.hazards.push_back({kViews,
                                 "FSDP 1 fails in the first backward pass if 4-bit weights stay gathered after the "
                                 "forward pass; set use_orig_params: false in its config"});
+  }
+  // The same file's FlatParamHandle._use_unsharded_views finds a plain tensor for a frozen weight that is tied.
+  if (fsdp.version == 1 && fsdp.keeps_original_parameters && fsdp.group == 1 && job.tuning == Tuning::lora &&
+      scenario.model.head.ties_embeddings) {
+    scenario.hazards.push_back({kViews,
+                                "without sharding, FSDP 1 fails on frozen embeddings that are tied; set "
+                                "use_orig_params: false in its config"});
+  }
+  if (reenters_outer_unit(job) && fsdp.wrapping == Fsdp::Wrapping::none) {
+    scenario.hazards.push_back({kReentry,
+                                "FSDP 1 shards the model again after the first reentrant checkpoint's backward pass, "
+                                "so the next one fails; wrap the layers"});
   }
   const auto stop = [&](const char* message) { scenario.hazards.push_back({"fsdp_setup_fails", message}); };
   // torch/distributed/fsdp/_init_utils.py, _init_process_group_state.
@@ -129,6 +144,11 @@ void mend_back_end_hazard(const std::string& id, Sources& sources) {
     sources.train.set("ddp_find_unused_parameters", false);
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
   if (id == kViews) set_fsdp_key("use_orig_params", false, sources);
+  if (id == kReentry && is_set_by_trainer(sources)) {
+    sources.train.set("fsdp", fmt::format("{} auto_wrap", fmt::join(Fields(sources.train).list("fsdp"), " ")));
+  } else if (id == kReentry) {
+    set_fsdp_key("auto_wrap_policy", "TRANSFORMER_BASED_WRAP", sources);
+  }
   if (id != kUnits) return;
   const std::string units(sources.model->family->ecosystem.fsdp_units);
   set_fsdp_key(kUnitsKey, is_set_by_trainer(sources) ? Json(split(units, ',')) : Json(units), sources);

@@ -135,6 +135,15 @@ std::optional<Document> find_fsdp_config(const Fields& train, const ConfigFolder
   return found ? std::optional(without_prefixes(*found)) : std::nullopt;
 }
 
+bool reenters_outer_unit(const Job& job) {
+  const Fsdp& fsdp = *job.fsdp();
+  const bool has_checkpoints =
+      job.checkpoints && (fsdp.keeps_original_parameters || job.recipe.checkpoints_frozen_layers ||
+                          fsdp.wrapping == Fsdp::Wrapping::by_size);
+  return fsdp.version == 1 && fsdp.wrapping != Fsdp::Wrapping::by_layer && job.tuning != Tuning::lora &&
+         has_checkpoints && job.checkpointing != Checkpointing::non_reentrant;
+}
+
 std::optional<Fsdp> read_fsdp(const Sources& sources, Warnings& warnings) {
   const Fields train(sources.train);
   const std::optional<Document>& accelerate = sources.accelerate;

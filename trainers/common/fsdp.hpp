@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "model_specs/job/fsdp.hpp"
+#include "model_specs/job/job.hpp"
 #include "model_specs/job/sources.hpp"
 #include "trainers/common/config_folder.hpp"
 
@@ -15,5 +16,9 @@ std::optional<Document> find_fsdp_config(const Fields& train, const ConfigFolder
 // It mirrors transformers' training_args.py, TrainingArguments._process_fsdp_args, and accelerate's utils/launch.py,
 // prepare_multi_gpu_env.
 std::optional<Fsdp> read_fsdp(const Sources& sources, Warnings& warnings);
+
+// A reentrant checkpoint runs a backward pass of its own. If the layer is no unit, each such pass ends that of the unit
+// around it (torch/distributed/fsdp/_runtime_utils.py, _post_backward_hook). The job has to use FSDP.
+bool reenters_outer_unit(const Job& job);
 
 }  // namespace memplan

@@ -80,9 +80,6 @@ Json value_of(const Flag& flag, const std::string& key, const KeyTable& keys) {
   const std::span<const Argument> arguments = keys.arguments(key);
   const Type type = arguments.empty() ? Type::any : arguments.back().type;
   if (flag.values.empty()) {
-    if (type == Type::flag && arguments.back().is_optional) {
-      throw InputError(fmt::format("--{0}: the trainer needs a value here; write --{0} true", flag.name));
-    }
     if (type == Type::flag || type == Type::any) return true;
     if (key == "flash_attn") return "fa2";  // It was a switch before LLaMA-Factory 0.7.
     throw InputError(fmt::format("--{}: needs a value", flag.name));
@@ -97,6 +94,15 @@ Json value_of(const Flag& flag, const std::string& key, const KeyTable& keys) {
   // transformers' training_args.py, TrainingArguments.__post_init__, reads a section from JSON text.
   if (type == Type::any && first.starts_with('{')) return Document::parse_json(first, "--" + flag.name).root();
   return parse_argument(key, first, keys, "--" + flag.name);
+}
+
+// hf_argparser.py, HfArgumentParser._parse_dataclass_field, lets a flag stand alone only if its default is not None.
+void refuse_bare_flag(const Flag& flag, const KeyTable& keys) {
+  const std::span<const Argument> arguments = keys.arguments(flag.name);
+  if (flag.values.empty() && !arguments.empty() && arguments.back().type == Argument::Type::flag &&
+      arguments.back().is_optional) {
+    throw InputError(fmt::format("--{0}: the trainer needs a value here; write --{0} true", flag.name));
+  }
 }
 
 std::string as_override(const Flag& flag, const KeyTable& keys) {
@@ -193,6 +199,7 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
   const KeyTable& keys = likeliest_trainer(request.trainer, names).keys();
   for (const Flag& flag : std::span(flags).subspan(1)) {
     if (flag.name != program.config_flag) {
+      if (launch.script.empty()) refuse_bare_flag(flag, keys);  // A script of one's own has its own parser.
       overrides.push_back(as_override(flag, keys));
     } else if (flag.values.size() == 1) {
       take_config(flag.values.front(), request);

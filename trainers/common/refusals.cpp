@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "trainers/common/fsdp.hpp"
+
 namespace memplan {
 namespace {
 
@@ -27,11 +29,21 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
   if (!is_torchs && (fsdp.version == 2 || job.tuning != Tuning::lora || job.optimizer == OptimizerKind::adafactor)) {
     train.fail("optim", "this optimizer is not modelled on FSDP's shards");
   }
+  const bool is_by_size = fsdp.wrapping == Fsdp::Wrapping::by_size;
+  if (reenters_outer_unit(job) && (is_by_size || fsdp.group == 1)) {
+    throw InputError(
+        "FSDP 1: reentrant checkpoints are not modelled unless each layer is wrapped; with sharding they usually fail "
+        "in the first backward pass");
+  }
+  if (is_by_size && job.tuning != Tuning::lora && scenario.model.liger.cross_entropy) {
+    throw InputError(
+        "min_num_params: Liger's loss is not modelled with wrapping by size; it fails if the head becomes a unit");
+  }
   if (fsdp.version == 1) return;
   if (!scenario.stack.behaviour.has_fsdp2) {
     throw InputError("--stack: FSDP 2 needs torch 2.6 and accelerate 1.6; use newer ones, or fsdp_version: 1");
   }
-  if (fsdp.wrapping == Fsdp::Wrapping::by_size) {
+  if (is_by_size) {
     throw InputError("min_num_params: wrapping by size is not modelled for FSDP 2");
   }
 }

@@ -41,7 +41,10 @@ class Fsdp1 final : public FsdpEngine {
       : FsdpEngine(model, job, config, ranks, model.has_adapters()), flats_(units_.size()) {
     const Quantization& weights = model.module().spec().quantization;
     mixed_dtype_ = weights.packs() && model.has_adapters() ? weights.compute_dtype : job.half_precision;
-    for (std::size_t unit = 0; unit < units_.size(); ++unit) flatten(units_[unit], flats_[unit]);
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      flatten(units_[unit], flats_[unit]);
+      show_dtype(unit, flats_[unit].shard.dtype());
+    }
     host_copy_ = {};
     for (FlatParameter& flat : flats_) {
       if (flat.trains && job.half_precision && flat.shard.dtype() != DType::fp32) {
@@ -55,7 +58,7 @@ class Fsdp1 final : public FsdpEngine {
     }
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       const Tensor& shard = flats_[unit].shard;
-      show_dtype(unit, shard.dtype());
+      if (config.keeps_original_parameters) show_dtype(unit, shard.dtype());
       buffer("full parameter", Role::gathered_weights, config.group > 1 ? flats_[unit].numel : 0,
              shard.dtype());  // made, and emptied at once
       // The optimizer sees each original parameter's piece. This is the rank whose slice has the most that trains.
@@ -126,9 +129,11 @@ class Fsdp1 final : public FsdpEngine {
     for (FlatParameter& flat : flats_) flat.sharded_gradient = {};
   }
 
-  // PEFT looks at an adapter's dtype before the adapter is gathered.
+  // PEFT looks at an adapter's dtype before the adapter is gathered. Without the original parameters it sees the last
+  // views that were made: those of set-up in the first pass, and the gathered ones from then on.
   void show_dtype(std::size_t unit, DType dtype) const {
-    if (unit == root() || !config_.keeps_original_parameters || !units_[unit].module->children().empty()) return;
+    if (unit == root() || !units_[unit].module->children().empty()) return;
+    if (!config_.keeps_original_parameters && has_run_ && dtype != flats_[unit].compute_dtype) return;
     for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.impl()->dtype = dtype;
   }
 
