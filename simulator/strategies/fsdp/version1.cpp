@@ -251,6 +251,8 @@ class Fsdp1 final : public FsdpEngine {
     }
     finished_.push_back(unit);
     if (config_.group == 1 || (unit != root() && config_.reshards_after_forward)) release(flat);
+    // The root stays gathered, but its parameters view the shard again.
+    if (config_.group > 1 && config_.reshards_after_forward) flat.viewed_copy = {};
     flat.is_prefetched = false;
     show_dtype(unit, flat.shard.dtype());
     if (!runtime().grad_enabled) return;
