@@ -30,6 +30,7 @@ struct FlatParameter {
   bool is_in_backward = false;
   bool awaits_backward = false;
   bool is_prefetched = false;
+  bool has_early_views = false;
   std::size_t finished_as = 0;  // among the forward pass's units
 };
 
@@ -233,13 +234,19 @@ class Fsdp1 final : public FsdpEngine {
     show_dtype(unit, flat.compute_dtype);
     if (!flat.is_prefetched) gather(flat, !runtime().in_backward);  // the host runs ahead of the device
     if (is_first_pass_ && !runtime().in_backward) started_.push_back(unit);
+    if (!std::exchange(flat.has_early_views, false) && flat.trains && runtime().grad_enabled) make_views(unit);
     if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size()) {
-      prefetch(started_[next_started_]);
+      prefetch_for_forward(started_[next_started_]);
     }
-    if (!runtime().grad_enabled) return input;
-    if (!flat.trains) return add_hook(input, [this, unit] { finish_backward(unit); });
-    make_views(unit);
-    return input;
+    if (flat.trains || !runtime().grad_enabled) return input;
+    return add_hook(input, [this, unit] { finish_backward(unit); });
+  }
+
+  // The views are then older than the unit before, so autograd joins their gradients only after that unit's.
+  void prefetch_for_forward(std::size_t unit) {
+    prefetch(unit);
+    flats_[unit].has_early_views = flats_[unit].trains && runtime().grad_enabled;
+    if (flats_[unit].has_early_views) make_views(unit);
   }
 
   // Mirrors _post_forward.
