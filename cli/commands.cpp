@@ -50,10 +50,12 @@ Outcome run_check(const Options& options, Host& host) {
   Report report = check(resolve(sources));
   compare_versions(sources, report);
   std::vector<OutputFile> files;
-  if (!options.html.empty())
+  if (!options.html.empty()) {
     files.push_back(picture("--html", options.html, report_as_html(report), kPageSignature, host));
-  if (!options.snapshot.empty())
+  }
+  if (!options.snapshot.empty()) {
     files.push_back(picture("--snapshot", options.snapshot, memory_snapshot(report), kSnapshotSignature, host));
+  }
   if (!options.dot.empty()) files.push_back(picture("--dot", options.dot, report_as_dot(report), kDotSignature, host));
   host.write(files, sources.files);
   return {status_of(report.verdict == Verdict::fits || report.verdict == Verdict::tight),
@@ -73,8 +75,9 @@ Outcome run_plan(const Options& options, Host& host) {
   for (const OutputFile& file : files) {
     if (!file.is_removed) written.push_back(file.path);
   }
-  if (!options.html.empty())
+  if (!options.html.empty()) {
     files.push_back(picture("--html", options.html, plans_as_html(planning), kPageSignature, host));
+  }
   host.write(files, sources.files);
   const std::string text = options.json ? plans_as_json(planning) : plans_as_text(planning, written);
   if (!options.constraints.needs_deepspeed) return {status_of(is_found), text};
@@ -90,8 +93,9 @@ Outcome run_compare(const Options& options, Host& host) {
   Sources sources = read_sources(options.request, host);
   const Comparison found = compare(sources, options.constraints, options.market, progress);
   sources.files.insert(sources.files.end(), options.compared.begin(), options.compared.end());
-  if (!options.html.empty())
+  if (!options.html.empty()) {
     host.write({picture("--html", options.html, options_as_html(found), kPageSignature, host)}, sources.files);
+  }
   const auto format = options.json ? options_as_json : options.csv ? options_as_csv : options_as_text;
   return {status_of(std::ranges::any_of(found.options, [](const Option& option) { return option.plan.has_value(); })),
           format(found)};

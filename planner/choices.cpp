@@ -199,8 +199,9 @@ std::vector<Count> Choices::batches() const {
 // model only without reentry.
 bool Choices::may_switch_reentry(const Sharding& sharding) const {
   if (pins_.holds(Setting::reentrant_checkpoints) || sharding.fsdp_version > 0) return false;
-  if (sharding.stage == Sharding::kNoDeepSpeed)
+  if (sharding.stage == Sharding::kNoDeepSpeed) {
     return job().is<RewardModelling>() && own_.reenters && scenario_.cluster.ranks > 1;
+  }
   return sharding.stage == 3 && job().tuning != Tuning::full &&
          own_.reenters == scenario_.stack.behaviour.holds_recomputed_frozen_weights;
 }

@@ -95,12 +95,14 @@ class Planner {
       for (const Sources& base : bases) {
         if (!plans_.empty() || !may_move_cutoff) break;
         // The first holds however its config is launched, and the second reaches further with expandable segments.
-        for (const bool may_need_expansion : {false, true})
+        for (const bool may_need_expansion : {false, true}) {
           add_longest(base, round_cutoff(scenario_.job.cutoff - 1), may_need_expansion);
+        }
       }
-      if (plans_.empty())
+      if (plans_.empty()) {
         planning.nearest = nearest_miss(
             Choices(bases.size() > that_train_alike ? bases.back() : bases.front(), constraints_), may_move_cutoff);
+      }
     }};
     if (!keeps_training_ && !(scenario_.job.resumes && scenario_.job.deepspeed())) {
       tasks.emplace_back(

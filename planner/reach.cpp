@@ -121,8 +121,9 @@ std::optional<Report> nearest_miss(const Choices& choices, bool may_shorten) {
     const Scenario scenario = resolve(floor);
     const Estimate least = estimate(scenario);
     by_peak.emplace(least.peak(), floor);
-    if (scenario.cluster.host_memory && least.peak() <= room_on_device(scenario.cluster))
+    if (scenario.cluster.host_memory && least.peak() <= room_on_device(scenario.cluster)) {
       by_ram.emplace(least.host, floor);
+    }
   }
   for (const auto& [ram, floor] : by_ram) {
     Scenario unjudged = resolve(floor);

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.jobs import A100, LORA, warning_ids

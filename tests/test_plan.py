@@ -11,7 +11,9 @@ def check_written(memplan, plan, *options):
     environment = [word for name, value in plan["env"].items() for word in ("--env", f"{name}={value}")]
     report = memplan.json("check", "out/train.yaml", *options, *environment)
     # A plan pins its versions, so only `check` compares others.
-    return report | {"warnings": [found for found in report["warnings"] if found["id"] != "verdict_depends_on_versions"]}
+    return report | {
+        "warnings": [found for found in report["warnings"] if found["id"] != "verdict_depends_on_versions"]
+    }
 
 
 def written(memplan):

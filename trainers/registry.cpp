@@ -52,8 +52,9 @@ void refuse_foreign_keys(const TransformersTrainer& trainer, const Fields& train
 void refuse_unless_plain(const TransformersTrainer& trainer, const Fields& train, const Launch& launch) {
   const std::string ask = fmt::format("so these may be another trainer's settings; --trainer {} says whose they are",
                                       fmt::join(trainer_ids(), " or "));
-  if (!launch.script.empty())
+  if (!launch.script.empty()) {
     throw InputError(fmt::format("{}: no setting shows whose script this is, {}", launch.script, ask));
+  }
   for (const std::string& key : train.keys()) {
     if (!trainer.keys().knows(key)) {
       train.fail(key, fmt::format("{} has no such key (the nearest is {}) and no other shows the trainer, {}",
@@ -111,8 +112,9 @@ Sources read_sources(const Request& request, const Host& host) {
   both.merge(read_overrides(request, trainers().front()->keys()));
   const TransformersTrainer& trainer = likeliest_trainer(request.trainer, both);
   refuse_foreign_keys(trainer, Fields(both));
-  if (request.trainer.empty() && own_keys(trainer, both) == 0)
+  if (request.trainer.empty() && own_keys(trainer, both) == 0) {
     refuse_unless_plain(trainer, Fields(both), request.launch);
+  }
   const Document overrides = read_overrides(request, trainer.keys());
   check_syntax(overrides);
   return trainer.read(request, config, overrides, host);

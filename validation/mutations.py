@@ -31,7 +31,7 @@ def settings_of(rng: random.Random, trainer: str) -> dict[str, Any]:
         "save_strategy": rng.choice(["steps", "epoch", "no"]),
     }
     if trainer == "trl":
-        needed = {"dataset_name": "data", "dataset_text_field": "text"}
+        needed: dict[str, Any] = {"dataset_name": "data", "dataset_text_field": "text"}
         own = {
             "use_peft": rng.random() < 0.5,
             "lora_r": rng.choice([8, 64]),

@@ -52,8 +52,9 @@ std::string options_as_text(const Comparison& comparison) {
     const Report& report = option.plan->report;
     const Cluster& cluster = report.scenario.cluster;
     for (const Change& change : option.plan->changes) {
-      if (change.key.starts_with("stack."))
+      if (change.key.starts_with("stack.")) {
         pins.insert(change.key.substr(change.key.find('.') + 1) + ' ' + Json::parse(change.after).get<std::string>());
+      }
     }
     text += line(kRow, cluster.device.name, cluster.ranks, gib(report.headroom()), gib(report.host.peak),
                  shown(tokens_per_second(report)), report.speed && !report.speed->unmeasured.empty() ? "*" : "",

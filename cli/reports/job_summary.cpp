@@ -66,11 +66,13 @@ std::string job_as_text(const Scenario& scenario, bool has_ranks) {
   parts.push_back(scenario.tokens ? grouped(*scenario.tokens) + " tokens"
                                   : of(Setting::cutoff, grouped(job.cutoff) + " tokens"));
   if (!job.is<Chat>()) parts.push_back(of(Setting::micro_batch, fmt::format("batch {}", job.batch)));
-  if (has_ranks)
+  if (has_ranks) {
     parts.push_back(marked(fmt::format("{} rank{}", grouped(cluster.ranks), cluster.ranks == 1 ? "" : "s"),
                            cluster.ranks_are_assumed));
-  if (!job.is<Chat>())
+  }
+  if (!job.is<Chat>()) {
     parts.push_back(job.data_parallel() && has_ranks && cluster.ranks > 1 ? "DDP" : back_end_in_words(job));
+  }
   return line("Job: {}{}", fmt::join(parts, ", "), has_marks ? " (* assumed)" : "");
 }
 

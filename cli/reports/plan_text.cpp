@@ -69,8 +69,9 @@ std::string as_alternative(const Plan& plan, const Plan& best) {
   if (!plan.packages.empty()) text += fmt::format("; needs {}", fmt::join(plan.packages, ", "));
   std::string lossy;
   for (const Change& change : plan.changes) {
-    if (std::ranges::count(plan.lossy_keys, change.key) > 0 || change.key.starts_with("stack."))
+    if (std::ranges::count(plan.lossy_keys, change.key) > 0 || change.key.starts_with("stack.")) {
       lossy += "    " + as_diff(change, plan);
+    }
   }
   return line("  {}", in_short(report.scenario.job)) + line("      {}", text) + lossy;
 }

@@ -66,8 +66,9 @@ std::string reason(const Report& report) {
                 in_gib(failure->request.tried), failure->tensor);
   }
   for (const Hazard& hazard : scenario.hazards) {
-    if (hazard.severity == Severity::crash && report.verdict == Verdict::crash)
+    if (hazard.severity == Severity::crash && report.verdict == Verdict::crash) {
       text = line("Cause: {}", hazard.message);
+    }
   }
   text += dataset_as_text(report);
   if (report.max_tokens == 0) return text + line("No sample length is safe");

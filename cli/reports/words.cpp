@@ -74,8 +74,9 @@ std::string back_end_in_words(const Job& job) {
 
 std::string in_short(const Job& job) {
   const std::string text = back_end_in_words(job);
-  if (job.megatron())
+  if (job.megatron()) {
     return text + fmt::format(", micro-batch {}, recomputation {}", job.batch, job.checkpoints ? "on" : "off");
+  }
   return text + fmt::format(", micro-batch {}, checkpointing {}{}{}", job.batch,
                             !job.checkpoints                                ? "off"
                             : job.checkpointing == Checkpointing::offloaded ? "offloaded"

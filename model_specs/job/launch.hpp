@@ -18,7 +18,7 @@ struct Launch {
   bool passes_local_rank = false;        // as the program's first argument
   bool has_config = false;               // as its first argument
   bool has_overrides = false;            // after that
-  bool has_spaces = false;  // within an argument, or an empty one
+  bool has_spaces = false;               // within an argument, or an empty one
   bool names_processes = false;          // among the flags of accelerate
   std::string script;                    // if it is no trainer's own
   std::string folder;                    // that the command changes to

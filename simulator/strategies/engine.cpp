@@ -39,8 +39,9 @@ std::unique_ptr<Predictor> make_predictor(const TunedModel& model, const Job& jo
   if (job.deepspeed() && job.deepspeed()->stage == 3 && !model.module().spec().quantization.packs()) {
     return make_zero3_predictor(model, job, *job.deepspeed(), ranks);
   }
-  if (job.fsdp() && job.recipe.fsdp_shards_reference)
+  if (job.fsdp() && job.recipe.fsdp_shards_reference) {
     return (job.fsdp()->version == 1 ? make_fsdp1 : make_fsdp2)(model, job, *job.fsdp(), ranks);
+  }
   return make_plain_predictor(model, job);
 }
 

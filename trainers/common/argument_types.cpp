@@ -70,8 +70,9 @@ Json parse_argument(const std::string& key, const std::string& text, const KeyTa
   }
   const Type type = arguments.back().type;
   if (type > Type::number) return text;
-  if (const Json value = type == Type::flag ? python_bool(text) : python_number(text, type); !value.is_null())
+  if (const Json value = type == Type::flag ? python_bool(text) : python_number(text, type); !value.is_null()) {
     return value;
+  }
   // The user's shell fills it in.
   if (text.find('$') != std::string::npos && type != Type::flag && !keys.moves_memory(key)) return text;
   throw InputError(fmt::format("{} {}: write {}", where, shown_value(key, text), wanted(type)));

@@ -78,8 +78,9 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
   }
   const auto stop = [&](const char* message) { scenario.hazards.push_back({"fsdp_setup_fails", message}); };
   // torch/distributed/fsdp/_init_utils.py, _init_process_group_state.
-  if (fsdp.is_hybrid && fsdp.wrapping == Fsdp::Wrapping::none)
+  if (fsdp.is_hybrid && fsdp.wrapping == Fsdp::Wrapping::none) {
     stop("hybrid sharding needs a wrapping policy; wrap the layers");
+  }
   if (fsdp.version == 1 || !fsdp.fills_from_rank0) return;
   // accelerate's utils/fsdp_utils.py, fsdp2_prepare_model and fsdp2_load_full_state_dict.
   if (fsdp.offloads && !stack.is_at_least("accelerate", {1, 13})) {
@@ -140,8 +141,9 @@ void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weight
 
 void mend_back_end_hazard(const std::string& id, Sources& sources) {
   // A reward model's unused head needs the search.
-  if (id == kSearch && !resolve(sources).job.is<RewardModelling>())
+  if (id == kSearch && !resolve(sources).job.is<RewardModelling>()) {
     sources.train.set("ddp_find_unused_parameters", false);
+  }
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
   if (id == kViews) set_fsdp_key("use_orig_params", false, sources);
   if (id == kReentry && is_set_by_trainer(sources)) {

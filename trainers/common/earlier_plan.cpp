@@ -27,8 +27,9 @@ std::string entry(const std::string& name, const std::string& content) {
 
 std::string without_list(std::string script) {
   const std::size_t start = kScriptOpening.size();
-  while (script.compare(start, kEntry.size(), kEntry) == 0)
+  while (script.compare(start, kEntry.size(), kEntry) == 0) {
     script.erase(start, std::min(script.find('\n', start), script.size()) + 1 - start);
+  }
   return script;
 }
 
@@ -62,8 +63,9 @@ std::vector<OutputFile> replacing_earlier_plan(std::vector<OutputFile> files, co
     }
     if (!is_ours) continue;
     const std::string content = read_start(host, path, kLargestFile);
-    if (content.size() == kLargestFile)
+    if (content.size() == kLargestFile) {
       throw InputError(fmt::format("--out: {} is no longer a plan's file; name another folder", path));
+    }
     if (script.find(entry(name, name == "launch.sh" ? without_list(content) : content)) == std::string::npos) {
       files.push_back({"--out", free_backup_name(path, host), content, holds_secret(content), path});
     }

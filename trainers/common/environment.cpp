@@ -160,8 +160,9 @@ void apply_allocator(const Environment& environment, Scenario& scenario) {
 
 std::pair<std::string, std::string> split_assignment(const std::string& text, const char* form) {
   const std::size_t sign = text.find('=');
-  if (sign == 0 || sign == std::string::npos)
+  if (sign == 0 || sign == std::string::npos) {
     throw InputError(fmt::format("{}: write {}", shown_value("", text), form));
+  }
   return {std::string(trimmed(text.substr(0, sign))), text.substr(sign + 1)};
 }
 

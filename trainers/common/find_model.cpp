@@ -22,8 +22,9 @@ std::vector<std::string> folder_names(const std::string& path) {
   std::erase(parts, "");
   if (parts.size() > 2 && parts[parts.size() - 2] == "snapshots") parts.resize(parts.size() - 2);
   if (parts.empty()) return {path};
-  if (const std::size_t dashes = parts.back().rfind("--"); dashes != std::string::npos)
+  if (const std::size_t dashes = parts.back().rfind("--"); dashes != std::string::npos) {
     parts.back().erase(0, dashes + 2);
+  }
   return {parts.rbegin(), parts.rend()};
 }
 
@@ -106,8 +107,9 @@ ModelSpec find_model(const Fields& train, const std::string& key, const ConfigFo
   if (!owner.empty()) {
     if (const std::optional<Document> config = cached_config(variables, hub)) return read(*config);
     const bool is_latest = hub.revision == "main" || hub.revision == "master";
-    if (const std::optional<ModelSpec> model = is_latest ? find_in_catalog(names.front(), owner) : std::nullopt)
+    if (const std::optional<ModelSpec> model = is_latest ? find_in_catalog(names.front(), owner) : std::nullopt) {
       return *model;
+    }
     if (const std::optional<Document> config = downloaded_config(variables, hub, failure)) return read(*config);
   }
 

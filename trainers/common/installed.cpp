@@ -33,8 +33,9 @@ std::vector<std::string> likely_folders(const Host& host) {
   for (const std::string& programs : split(host.variable("PATH") + ':' + host.variable("HOME") + "/.local/bin", ':')) {
     const fs::path lib = fs::path(programs) / "../lib";
     for (const std::string& name : host.list(lib)) {
-      if (name.starts_with("python3"))
+      if (name.starts_with("python3")) {
         folders.insert(folders.end(), {lib / name / "site-packages", lib / name / "dist-packages"});
+      }
     }
   }
   return folders;

@@ -64,8 +64,9 @@ esac
   std::vector<std::string> unset = {allocator_variable(cluster.device.platform), "PYTORCH_ALLOC_CONF"};
   unset.insert(unset.end(), own_variables.begin(), own_variables.end());
   text += fmt::format("unset {}\n", fmt::join(unset, " ")) + choice_of_devices(sources) + choice_of_nodes(sources);
-  for (const auto& [name, value] : sources.environment)
+  for (const auto& [name, value] : sources.environment) {
     text += fmt::format("export {}={}\n", name, shell_quoted(value));
+  }
   return text;
 }
 

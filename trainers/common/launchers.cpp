@@ -69,7 +69,8 @@ std::string whole_name(const Syntax& syntax, const std::string& word) {
   if (std::ranges::count(names, name) > 0) return name;
   std::erase_if(names, [&](const std::string& whole) { return !whole.starts_with(name); });
   // argparse takes the start of a name only if it shows which of its two spellings is meant.
-  const bool is_one_spelling = names.size() == 1 && (name.find('_') != std::string::npos || names.front().find('_') == std::string::npos);
+  const bool is_one_spelling =
+      names.size() == 1 && (name.find('_') != std::string::npos || names.front().find('_') == std::string::npos);
   if (syntax.takes_abbreviations && word.starts_with("--") && is_one_spelling) return names.front();
   throw InputError(fmt::format(
       "{} {}: this option is not read{}", syntax.name, word,
@@ -203,8 +204,9 @@ Ranks ranks_of_deepspeed(const Call& call, Request& request) {
     if (call.has("hostfile") && !(call.has(per_node) && call.has("num_nodes"))) throw ask("hostfile");
     return {call.count(per_node), call.count("num_nodes")};
   }
-  if (call.has(per_node) || call.has("num_nodes"))
+  if (call.has(per_node) || call.has("num_nodes")) {
     throw InputError("deepspeed --include: DeepSpeed refuses it together with --num_gpus or --num_nodes");
+  }
   const Words hosts = split(call.text("include"), '@');
   std::set<std::optional<Count>> counts;
   for (const std::string& host : hosts) {
@@ -222,8 +224,9 @@ Ranks ranks_of_accelerate(const Call& call, Request& request) {
   if (request.accelerate.empty() && call.has("config_file")) {
     request.accelerate = std::filesystem::path(request.launch.folder) / call.text("config_file");
   }
-  if (call.has("gpu_ids") && call.text("gpu_ids") != "all")
+  if (call.has("gpu_ids") && call.text("gpu_ids") != "all") {
     choose_devices("--gpu_ids", call.text("gpu_ids"), request.launch);
+  }
   std::vector<std::string>& flags = request.accelerate_flags;
   for (const char* name : {"num_processes", "num_machines"}) {
     if (const std::optional<Count> count = call.count(name)) flags.push_back(fmt::format("{}={}", name, *count));

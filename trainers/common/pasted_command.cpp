@@ -181,8 +181,9 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
   for (const std::string& word : overrides) {
     if (word.find('=') == std::string::npos || !takes_overrides) refuse_stray(word, "");
   }
-  if (has_config && launch.is_pasted && !program.config_flag.empty() && launch.script.empty())
+  if (has_config && launch.is_pasted && !program.config_flag.empty() && launch.script.empty()) {
     refuse_stray(flags.front().values.front(), "");
+  }
   if (has_config && launch.is_pasted && flags.size() > 1) {
     throw InputError(
         fmt::format("--{0}: after a config file the trainer takes no flags; write {0}=VALUE", flags[1].name));

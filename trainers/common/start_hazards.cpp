@@ -52,8 +52,9 @@ Version oldest_release_for(const Document& train, const KeyTable& keys, const st
   Version oldest{};
   for (const std::string& key : Fields(train).keys()) {
     const std::span<const Argument> arguments = keys.arguments(key);
-    if (arguments.size() == 1 && arguments.front().library == library)
+    if (arguments.size() == 1 && arguments.front().library == library) {
       oldest = std::max(oldest, parse_version(arguments.front().since));
+    }
   }
   return oldest;
 }
@@ -88,8 +89,9 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
   }
   if (stack.missing.empty()) return;
   for (const std::string& package : sources.trainer->packages(sources)) {
-    if (stack.missing.contains(package))
+    if (stack.missing.contains(package)) {
       scenario.hazards.push_back({kPackage, "the job needs " + package + ", which is not installed"});
+    }
   }
 }
 

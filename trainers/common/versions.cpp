@@ -72,8 +72,9 @@ const TrainerRelease& release_for(const Versions& known, const TrainerReleases& 
   for (auto release = start; release != all.end(); ++release) order.push_back(&*release);
   for (auto release = start; release != all.begin();) {
     // Metadata without an upper bound says nothing of another major release.
-    if ((--release)->of("transformers").has_upper_bound() || parse_version(release->beside)[0] == time[0])
+    if ((--release)->of("transformers").has_upper_bound() || parse_version(release->beside)[0] == time[0]) {
       order.push_back(&*release);
+    }
   }
   std::ranges::stable_partition(
       order, [&](const TrainerRelease* release) { return parse_version(release->version) >= oldest; });

@@ -16,8 +16,9 @@ Attention read_attention(const Sources& sources) {
   const Release release(stack);
   const AttentionSpec attention = model.attention() ? *model.attention() : AttentionSpec();
   const std::string name = Fields(sources.train).choice("flash_attn", {"auto", "sdpa", "disabled", "fa2"});
-  if (attention.has_sinks && device.compute_capability / 10 == 9 && release.fuses_attention_sinks())
+  if (attention.has_sinks && device.compute_capability / 10 == 9 && release.fuses_attention_sinks()) {
     return Attention::flash;
+  }
 
   const bool is_cuda = device.platform == Platform::cuda;
   const bool has_package =

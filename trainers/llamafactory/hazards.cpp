@@ -21,8 +21,9 @@ std::string launch_failure(const Sources& sources, const Scenario& scenario) {
     return "the launcher puts --local_rank before the config file, which LLaMA-Factory then does not read; use "
            "llamafactory-cli or torchrun";
   }
-  if (launch.has_overrides && !release.takes_overrides())
+  if (launch.has_overrides && !release.takes_overrides()) {
     return "LLaMA-Factory takes key=value after a config from 0.9.3 on; put them in the file";
+  }
   if (launch.has_config && release.misreads_json() && scenario.config.ends_with(".json")) {
     return "LLaMA-Factory 0.9.5 cannot read a JSON config; give the same file the ending .yaml";
   }
@@ -42,8 +43,9 @@ std::string launch_failure(const Sources& sources, const Scenario& scenario) {
       !(sources.accelerate && Fields(*sources.accelerate).text("distributed_type") == "DEEPSPEED")) {
     return "DeepSpeed needs a distributed launch even on one device; use torchrun in place of accelerate launch";
   }
-  if (is_alone && scenario.job.deepspeed())
+  if (is_alone && scenario.job.deepspeed()) {
     return "DeepSpeed needs a launcher even on one device; start llamafactory-cli with FORCE_TORCHRUN=1";
+  }
   return "";
 }
 

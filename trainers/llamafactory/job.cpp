@@ -45,8 +45,9 @@ void read_kernels(const Fields& train, const Sources& sources, Job& job, Warning
   job.uses_linear_attention_kernels =
       sources.stack.behaviour.has_linear_attention_kernels && sources.hardware.device.platform == Platform::cuda;
   if (!needs_linear_attention_kernels(sources) || job.attention != Attention::flash ||
-      job.uses_linear_attention_kernels)
+      job.uses_linear_attention_kernels) {
     return;
+  }
   job.uses_linear_attention_kernels = true;
   warnings.push_back({"linear_attention_kernels_assumed",
                       "with fa2 this model runs only with flash-linear-attention, so that is taken to be installed"});
@@ -162,8 +163,9 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   job.upcasts_norms = train.flag("upcast_layernorm");
   job.cutoff = read_cutoff(train);
   // data/loader.py, get_dataset, takes saved tokens as they are.
-  if (sources.others.contains(kTokenized) && sources.data)
+  if (sources.others.contains(kTokenized) && sources.data) {
     job.cutoff = std::max(job.cutoff, longest_written(*sources.data));
+  }
   read_packing(train, job);
   read_batches(train, job, warnings);
   if (train.has("quantization_method") && !train.is_active("quantization_bit")) {

@@ -64,8 +64,9 @@ std::string launch_script(const Sources& sources) {
   const Cluster& cluster = sources.hardware;
   std::string text =
       script_preamble(sources, {"FORCE_TORCHRUN", "OPTIM_TORCH", "RDZV_ID", "USE_MCA", "USE_RAY", "USE_KT", "USE_V1"});
-  if (sources.accelerate)
+  if (sources.accelerate) {
     return text + accelerate_command(cluster) + " -m llamafactory.launcher \"$here/train.yaml\" \"$@\"\n";
+  }
   if (cluster.ranks > 1 || !resolve(sources).job.data_parallel() || is_enabled(sources.environment, "FORCE_TORCHRUN")) {
     text +=
         fmt::format("export FORCE_TORCHRUN=1 NNODES={} NPROC_PER_NODE={}\n", cluster.nodes, cluster.ranks_per_node());

@@ -126,8 +126,9 @@ void refuse_what_it_lacks(const Fields& train, const ModelSpec& model, const Job
   if (!job.half_precision) train.fail("bf16", "Megatron in float32 is not modelled");
   for (const char* key : {"deepspeed", "fsdp", "quantization_bit", "enable_liger_kernel", "use_liger_kernel",
                           "use_v1_kernels", "neftune_noise_alpha"}) {
-    if (train.is_active(key))
+    if (train.is_active(key)) {
       train.fail(key, "this does nothing under Megatron, so the job would not be what the config says");
+    }
   }
 }
 
@@ -143,10 +144,11 @@ bool asks_for_megatron(const Sources& sources) {
 
 void warn_of_megatron_keys(const Fields& train, Warnings& warnings) {
   // hparams/parser.py, get_train_args, overwrites it.
-  if (train.flag("use_mca"))
+  if (train.flag("use_mca")) {
     train.fail(
         "use_mca",
         "this does nothing, and only the variable USE_MCA chooses Megatron; add --env USE_MCA=1 if the job sets it");
+  }
   for (const std::string& key : train.keys()) {
     if (!train_keys().treats_as(key, "megatron") || !train.is_active(key) ||
         std::find(kSizes.begin(), kSizes.end(), key) != kSizes.end()) {
@@ -173,9 +175,10 @@ Megatron read_megatron(const Sources& sources, Job& job, Warnings& warnings) {
     if (std::ranges::count(kSizes, key) > 0 && additional.text(key) != train.text(key, "1")) {
       additional.fail(key, "the ranks are not grouped by this section; set the same size beside the other keys");
     }
-    if (is_trainers(key))
+    if (is_trainers(key)) {
       warnings.push_back({"megatron_key_inactive",
                           additional.describe(key) + " does nothing there; it counts only beside the other keys"});
+    }
   }
   train_keys().check(additional, warnings);
   const Keys keys(train, additional);

@@ -12,8 +12,9 @@ namespace {
 Quantization read_bitsandbytes(const Fields& train, const char* bits_key, const Release& release) {
   if (!train.is_active(bits_key)) return {};
   if (train.has("quantization_method") &&
-      train.choice("quantization_method", {"bnb", "bitsandbytes"}) != release.name_of_bitsandbytes())
+      train.choice("quantization_method", {"bnb", "bitsandbytes"}) != release.name_of_bitsandbytes()) {
     return {};
+  }
   train.choice("quantization_type", {"nf4", "fp4"});
   if (train.choice(bits_key, {"4", "8"}) == "8") return {.method = Quantization::Method::bnb8, .bits = 8};
   return {.method = Quantization::Method::bnb4, .bits = 4, .quantizes_scales = train.flag("double_quantization", true)};
@@ -81,8 +82,9 @@ Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, c
 ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, const Scenario& scenario) {
   const Job& job = scenario.job;
   const Release release(scenario.stack);
-  if (model.quantization.method == Quantization::Method::none)
+  if (model.quantization.method == Quantization::Method::none) {
     model.quantization = read_bitsandbytes(train, bits_key, release);
+  }
   const DType dtype = compute_dtype(train, job, model, scenario.cluster.device);
   model.quantization.compute_dtype = dtype;
   if (model.family->casts_itself) {

@@ -48,8 +48,9 @@ void refuse_for_ascend(const Fields& train, const Scenario& scenario) {
 }
 
 void refuse_for_chat(const Fields& train, const Scenario& scenario) {
-  if (scenario.job.deepspeed())
+  if (scenario.job.deepspeed()) {
     train.fail("deepspeed", "does nothing in a chat; if this job trains, add do_train: true");
+  }
   if (scenario.cluster.ranks > 1) {
     throw InputError("--devices: a chat model spread over several devices is not modelled");
   }

@@ -139,8 +139,9 @@ class LlamaFactory final : public TransformersTrainer {
 
   std::vector<std::string> keys_to_add(const Sources& sources) const override {
     std::vector<std::string> needed = {"dataset", "output_dir"};
-    if (sources.model->uses_remote_code && Release(sources.stack).asks_before_remote_code())
+    if (sources.model->uses_remote_code && Release(sources.stack).asks_before_remote_code()) {
       needed.emplace_back("trust_remote_code");
+    }
     std::erase_if(needed, [&](const std::string& key) { return Fields(sources.train).has(key); });
     std::ranges::copy(unexpanded_keys(sources.train), std::back_inserter(needed));
     return needed;
@@ -205,8 +206,9 @@ class LlamaFactory final : public TransformersTrainer {
   }
 
   void set_reentry(Sources& sources, bool reenters) const override {
-    if (Fields(sources.train).flag("gradient_checkpointing"))
+    if (Fields(sources.train).flag("gradient_checkpointing")) {
       return TransformersTrainer::set_reentry(sources, reenters);
+    }
     sources.train.set("use_reentrant_gc", reenters);
   }
 

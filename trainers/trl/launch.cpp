@@ -23,8 +23,9 @@ Program running(const std::string& command, const char* suffix, std::size_t argu
 
 std::optional<Program> find_cli(std::span<const std::string> words) {
   const std::filesystem::path program(words.front());
-  if (program.filename() == "trl" || words.front().ends_with("trl/cli.py"))
+  if (program.filename() == "trl" || words.front().ends_with("trl/cli.py")) {
     return running(words.size() > 1 ? words[1] : "", "", 2);
+  }
   if (program.parent_path().string().ends_with("trl/scripts")) return running(program.stem(), ".py", 1);
   return std::nullopt;
 }
@@ -43,8 +44,9 @@ void take_launcher_keys(Document& train, Request& request) {
   }
   if (request.accelerate.empty()) request.accelerate = keys.text("accelerate_config");
   for (const char* key : {"num_processes", "num_machines"}) {
-    if (keys.has(key))
+    if (keys.has(key)) {
       request.accelerate_flags.push_back(fmt::format("{}={}", key, keys.count(key, 1, {1, kMostRanks})));
+    }
   }
 }
 

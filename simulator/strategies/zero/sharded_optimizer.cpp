@@ -23,8 +23,9 @@ ShardedOptimizer::ShardedOptimizer(const TunedModel& model, const Job& job, cons
     sub_groups_.insert(sub_groups_.end(), sub_groups.begin(), sub_groups.end());
   }
   largest_ = std::ranges::max(sub_groups_, {}, &SubGroup::numel).numel;
-  if (swaps_parameters_)
+  if (swaps_parameters_) {
     kept_.push_back(buffer("swap buffer", Role::weights, largest_, sub_groups_.front().dtype, Place::host));
+  }
   make_masters();
   make_gradients();
 }

@@ -94,8 +94,9 @@ class Zero3 final : public Engine {
   // Mirrors DeepSpeedZeroOptimizer_Stage3.step, whose _post_step gathers the persistent parameters again.
   void step() override {
     coordinator_.release_all();
-    if (job_.half_precision == DType::fp16 && runtime().behaviour.stage3_overflow_check_copies)
+    if (job_.half_precision == DType::fp16 && runtime().behaviour.stage3_overflow_check_copies) {
       gradients_.check_for_overflow();
+    }
     optimizer_.step();
     shards_.gather(coordinator_.persistent());
   }
