@@ -17,13 +17,10 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::vector<std::string> lines = split({reinterpret_cast<const char*>(data), size}, '\n');
   Request request{.device = "a100-80gb", .stack = lines.front()};
   lines.erase(lines.begin());
-  const PastedCommand command = read_pasted_command(lines, "");
-  request.trainer = command.trainer;
-  request.command = command.command;
-  request.overrides = command.overrides;
-  request.overrides.insert(request.overrides.begin(), "model_name_or_path=Qwen3-0.6B");
-  request.environment = command.environment;
-  resolve(read_sources(request, MemoryHost()));
+  const MemoryHost host;
+  add_pasted_command(lines, host, request);
+  request.pasted_overrides.insert(request.pasted_overrides.begin(), "model_name_or_path=Qwen3-0.6B");
+  resolve(read_sources(request, host));
   return 0;
 } catch (const memplan::InputError&) {
   return 0;

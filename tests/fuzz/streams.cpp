@@ -13,10 +13,11 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   using namespace memplan;
   const std::string text(reinterpret_cast<const char*>(data), size);
   std::istringstream log(text);
-  diagnose(read_log(log), choose_trainer(""));
+  diagnose(read_log(log), *trainers().front());
   const ModelSpec model{.vision = VisionSpec{.patch = 14, .frames = 2, .merge = 2}};
   std::istringstream lengths(text);
-  read_dataset(lengths, "lengths", PictureSizer({.most_image_pixels = 1 << 19, .most_frame_pixels = 1 << 16}, model));
+  read_dataset(lengths, "lengths", PictureSizer({.most_image_pixels = 1 << 19, .most_frame_pixels = 1 << 16}, model),
+               {});
   return 0;
 } catch (const memplan::InputError&) {
   return 0;
