@@ -115,6 +115,9 @@ class Job:
 
     def ask(self, command: str, cutoff: int | None, *options: object) -> Report:
         train = self.case["train"] | ({self.cutoff_key: cutoff} if cutoff else {})
+        if cutoff and "infer_backend" in train:  # A chat's length is that of its prompt and its answer together.
+            answer = max(1, cutoff // 4)
+            train |= {"cutoff_len": max(2, cutoff - answer), "max_new_tokens": answer}
         job = job_arguments(self.case, write_job(self.case | {"train": train}, self.folder))
         words = [self.memplan, command, "--json", *self.options, *options, *job]
         run = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
@@ -138,7 +141,7 @@ def size_card(job: Job, draw: random.Random) -> float:
 
 def length_faults(job: Job, card: float, longest: int, draw: random.Random) -> Iterator[str]:
     """Only a length near the limit is at risk, so most of those drawn are."""
-    shorter = [draw.randint(max(1, int(longest * share)), longest) for share in SHORTER_FROM_SHARES]
+    shorter = [draw.randint(max(2, int(longest * share)), longest) for share in SHORTER_FROM_SHARES]
     for tokens in [longest, *shorter]:
         if (verdict := job.check(tokens, "--device-memory", card)["verdict"]) != "fits":
             yield f"length: max_tokens is {longest}, and a cutoff of {tokens} is {verdict}"
