@@ -193,11 +193,12 @@ Json Document::parse_yaml_value(const std::string& text, const std::string& sour
 void Document::merge(const Document& other) { merge_into(edit(), other.root()); }
 
 void Document::merge(const std::string& path, Json value) {
-  const std::vector<std::string> keys = split(path, '.');
+  std::vector<std::string> keys = split(path, '.');
   if (std::ssize(keys) > kDeepestNesting) {
     throw InputError(fmt::format("{}: a key is more than {} levels deep", source_, kDeepestNesting));
   }
-  for (auto key = keys.rbegin(); key != keys.rend(); ++key) value = Json::object({{*key, std::move(value)}});
+  std::ranges::reverse(keys);
+  for (const std::string& key : keys) value = Json::object({{key, std::move(value)}});
   merge_into(edit(), value);
 }
 

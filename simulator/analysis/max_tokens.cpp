@@ -64,7 +64,8 @@ class Search {
         if (is_fullest(unpadded) && std::ranges::count(workloads, unpadded) == 0) workloads.push_back(unpadded);
       }
     }
-    std::ranges::stable_partition(workloads, [&](const Workload& workload) { return is_fullest(workload); });
+    std::stable_partition(workloads.begin(), workloads.end(),
+                          [&](const Workload& workload) { return is_fullest(workload); });
     return workloads;
   }
 

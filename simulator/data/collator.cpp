@@ -79,6 +79,12 @@ BatchShape collate(const Scenario& scenario, Count samples, Count tokens) {
 BatchShape collate_ragged(const Scenario& scenario, Count samples, Count tokens) {
   BatchShape batch = collate(scenario, samples, tokens);
   if (!scenario.job.packs && tokens > 1 && (scenario.job.recipe.padding_multiple > 1 || samples > 1)) batch.padding = 1;
+  // A batch with no picture gets the dummy's tokens on top of the cutoff, so the worst batch is that long.
+  if (const Media& media = scenario.media; scenario.model.vision && media.fills_sample && media.dummy.count > 0) {
+    batch.length =
+        round_up(tokens + tokens_of_each(media.dummy, *scenario.model.vision), scenario.job.recipe.padding_multiple);
+    batch.padding = std::max<Count>(batch.padding, 1);
+  }
   return batch;
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "simulator/operators/autocast.hpp"
+#include "simulator/strategies/tuned_model.hpp"
 #include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/holding.hpp"
 #include "simulator/tensors/spending.hpp"

@@ -32,8 +32,9 @@ void add_changes(const Json& before, const Json& after, const std::string& prefi
     const Json old = before.value(key, Json());
     if (old == value) continue;
     const auto text = [](const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); };
+    const bool is_secret_key = is_secret(key);
     const auto shown = [&](const Json& json) {
-      return json.is_null() || !(is_secret(key) || holds_secret(text(json))) ? text(json) : text("(hidden)");
+      return json.is_null() || !(is_secret_key || holds_secret(text(json))) ? text(json) : text("(hidden)");
     };
     changes.push_back({prefix + key, shown(old), shown(value)});
   }

@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
-#include <ranges>
 
 #include "support/text.hpp"
 
@@ -127,9 +125,10 @@ std::string hugging_face_home(const HubVariables& variables) {
 }
 
 std::optional<Document> cached_config(const HubVariables& variables, const HubModel& model) {
-  std::array caches = {hugging_face_folders(variables, model), modelscope_folders(variables, model)};
-  if (variables.is_on(kUsesModelScope)) std::swap(caches[0], caches[1]);
-  for (const fs::path& folder : caches | std::views::join) {
+  std::vector<fs::path> folders = hugging_face_folders(variables, model);
+  const std::vector<fs::path> others = modelscope_folders(variables, model);
+  folders.insert(variables.is_on(kUsesModelScope) ? folders.begin() : folders.end(), others.begin(), others.end());
+  for (const fs::path& folder : folders) {
     if (variables.host.exists(folder / "config.json")) return Document::read(variables.host, folder / "config.json");
   }
   return std::nullopt;

@@ -76,8 +76,8 @@ const TrainerRelease& release_for(const Versions& known, const TrainerReleases& 
       order.push_back(&*release);
     }
   }
-  std::ranges::stable_partition(
-      order, [&](const TrainerRelease* release) { return parse_version(release->version) >= oldest; });
+  std::stable_partition(order.begin(), order.end(),
+                        [&](const TrainerRelease* release) { return parse_version(release->version) >= oldest; });
   for (const std::vector<std::string>& libraries :
        {std::vector<std::string>{"transformers", "torch", "peft", "accelerate"}, {"transformers"}}) {
     for (const TrainerRelease* release : order) {
