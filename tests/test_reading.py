@@ -220,3 +220,8 @@ def test_the_comparison_of_readings_can_fail(tmp_path):
 def test_a_flag_that_the_parser_does_not_take_is_refused(memplan, line, reason):
     write_job(memplan)
     assert reason in memplan.error("check", *H200, "--", line)
+
+
+def test_the_newer_name_of_bitsandbytes_holds_where_the_release_is_a_guess(memplan):
+    job = ["check", write_job(memplan, "Llama-3.1-8B", quantization_bit=4), *H200, "--stack", "transformers=4.46.1"]
+    assert memplan.json(*job, "quantization_method=bnb")["tensors"] == memplan.json(*job)["tensors"]

@@ -9,11 +9,13 @@ namespace memplan::llamafactory {
 namespace {
 
 // model/model_utils/quantization.py, configure_quantization.
-Quantization read_bitsandbytes(const Fields& train, const char* bits_key, const Release& release) {
+Quantization read_bitsandbytes(const Fields& train, const char* bits_key, const Stack& stack) {
   if (!train.is_active(bits_key)) return {};
-  if (train.has("quantization_method") &&
-      train.choice("quantization_method", {"bnb", "bitsandbytes"}) != release.name_of_bitsandbytes()) {
-    return {};
+  if (train.has("quantization_method")) {
+    const std::string name = train.choice("quantization_method", {"bnb", "bitsandbytes"});
+    // The newer name says more of the user's release than a guess from the other libraries does.
+    const bool shows_release = name == "bnb" && stack.is_guessed("llamafactory");
+    if (name != Release(stack).name_of_bitsandbytes() && !shows_release) return {};
   }
   train.choice("quantization_type", {"nf4", "fp4"});
   if (train.choice(bits_key, {"4", "8"}) == "8") return {.method = Quantization::Method::bnb8, .bits = 8};
@@ -83,7 +85,7 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, 
   const Job& job = scenario.job;
   const Release release(scenario.stack);
   if (model.quantization.method == Quantization::Method::none) {
-    model.quantization = read_bitsandbytes(train, bits_key, release);
+    model.quantization = read_bitsandbytes(train, bits_key, scenario.stack);
   }
   const DType dtype = compute_dtype(train, job, model, scenario.cluster.device);
   model.quantization.compute_dtype = dtype;
