@@ -39,8 +39,8 @@ struct ExpertsSpec {
   Router router = Router::softmax;
   bool gates_shared = false;
   bool comes_before_router = false;  // among the block's parameters
-  bool has_balancing_loss = false;
-  bool casts_scores = false;  // to the dtype of the router's logits
+  bool has_balancing_loss = false;   // config.json turns it on
+  bool casts_scores = false;         // to the dtype of the router's logits
 
   bool operator==(const ExpertsSpec&) const = default;
 };

@@ -76,7 +76,7 @@ struct Job {
   bool uses_liger = false;
   bool uses_linear_attention_kernels = false;
   bool adds_embedding_noise = false;
-  bool adds_balancing_loss = false;
+  bool adds_balancing_loss = false;  // whatever config.json says
   bool upcasts_logits = false;
   bool upcasts_norms = false;
 

@@ -230,6 +230,9 @@ struct Behaviour {
   // ZeRO-3 makes separate master weights even for shards that are fp32 already (stage3.py,
   // DeepSpeedZeroOptimizer_Stage3._create_fp32_partitions).
   bool stage3_copies_fp32_shards = false;
+  // Without `reduce_scatter`, it multiplies the reduced bucket by 1 in a copy (the same class,
+  // __avg_scatter_contiguous_grads).
+  bool stage3_rescales_bucket = false;
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;

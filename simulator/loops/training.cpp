@@ -75,6 +75,7 @@ class TrainingLoop {
          const std::vector<BatchShape>& shapes : steps_to_run(job_, workload_, options_.skips_repeats)) {
       const Count micro_steps = std::ssize(shapes);
       fetch_batches(shapes);
+      if (job_.accumulation > 1) engine_->enter_no_sync();
       for (const Batch& batch : batches_) {
         const bool ends_step = &batch == &batches_.back();
         const bool stands_for_skipped = &batches_.back() - &batch == 1;

@@ -10,6 +10,8 @@ namespace memplan {
 // What the Trainer drives: plain PyTorch, FSDP or DeepSpeed. Making one loads the model and sets up its optimizer.
 class Engine : public Predictor, public Hooks {
  public:
+  // The Trainer calls the model's `no_sync` before each micro-step that does not end a step.
+  virtual void enter_no_sync() {}
   virtual void backward(const Tensor& loss, bool ends_step) = 0;
   virtual void step() = 0;
   virtual void save() = 0;

@@ -130,8 +130,9 @@ ModelOutput TunedModel::operator()(const Batch& batch) const {
   const bool caches_in_training =
       !job_.checkpoints && is_language_modelling(job_.objective) && job_.recipe.keeps_kv_cache;
   const ExpertsSpec* experts = model_.spec().experts();
+  const bool balances = experts != nullptr && (job_.adds_balancing_loss || experts->has_balancing_loss);
   Collected collected{.keeps_kv_cache = caches_in_training || job_.is<Chat>(),
-                      .keeps_router_logits = job_.adds_balancing_loss && experts && experts->has_balancing_loss};
+                      .keeps_router_logits = balances && job_.megatron() == nullptr};
   const Holding cache(Holder::kv_cache, collected.kv_cache);
   ModelOutput output = run_language_model(batch, collected);
   if (value_head_ == nullptr) return output;

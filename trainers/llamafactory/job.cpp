@@ -21,6 +21,14 @@ Freeze read_freeze(const Fields& train, const ModelSpec& model) {
   return freeze;
 }
 
+// Mirrors model/model_utils/moe.py, configure_moe, which names the model types one by one.
+bool adds_balancing_loss(const Fields& train, const Sources& sources) {
+  const std::string_view type = sources.model->family->type;
+  const bool is_long_known = type == "mixtral" || type == "qwen2_moe";
+  if (Release(sources.stack).always_balances_experts()) return is_long_known;
+  return train.is_active("moe_aux_loss_coef") && (is_long_known || type == "qwen3_moe" || type == "olmoe");
+}
+
 void read_kernels(const Fields& train, const Sources& sources, Job& job, Warnings& warnings) {
   const ModelSpec& model = *sources.model;
   job.attention = read_attention(sources);
@@ -158,7 +166,7 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   }
   read_kernels(train, sources, job, warnings);
   read_checkpointing(train, job, warnings);
-  job.adds_balancing_loss = train.is_active("moe_aux_loss_coef");
+  job.adds_balancing_loss = adds_balancing_loss(train, sources);
   job.upcasts_logits = train.flag("upcast_lmhead_output");
   job.upcasts_norms = train.flag("upcast_layernorm");
   job.cutoff = read_cutoff(train);

@@ -218,7 +218,7 @@ Megatron read_megatron(const Sources& sources, Job& job, Warnings& warnings) {
   job.attention = Attention::flash;
   job.uses_linear_attention_kernels = model.delta_rule() != nullptr;
   job.packs |= keys.flag("sequence_packing");
-  job.separates_packed = job.upcasts_logits = job.upcasts_norms = job.adds_balancing_loss = false;
+  job.separates_packed = job.upcasts_logits = job.upcasts_norms = false;
   if (layout.experts > 1 && capacity == 0) {
     warnings.push_back({"experts_assumed_balanced",
                         sources.tokens ? "for samples of a given length, each rank's experts are taken to get an equal "

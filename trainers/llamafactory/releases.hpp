@@ -70,7 +70,9 @@ struct Release {
   // extras/constants.py, MCA_SUPPORTED_MODELS, and train/mca/.
   bool has_megatron() const { return since({0, 9, 4}); }
 
-  // model/model_utils/moe.py, add_z3_leaf_module: it names one class of experts after another.
+  // model/model_utils/moe.py, configure_moe: the experts' balancing loss is on even without `moe_aux_loss_coef`.
+  bool always_balances_experts() const { return !since({0, 9, 3}); }
+  // The same file, add_z3_leaf_module: it names one class of experts after another.
   bool marks_as_leaf(std::string_view experts_class) const;
 
   bool since(Version first) const { return version >= first; }

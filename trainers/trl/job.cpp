@@ -105,7 +105,6 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   job.checkpoints = train.flag("gradient_checkpointing", true);
   const bool reenters = asks_for_reentry(train).value_or(sources.stack.behaviour.checkpoints_reenter_by_default);
   job.checkpointing = reenters ? Checkpointing::reentrant : Checkpointing::non_reentrant;
-  job.adds_balancing_loss = true;  // if config.json asks for it
   job.cutoff = read_cutoff(train);
   read_batches(train, job, warnings);
   read_loop(sources, job);

@@ -31,7 +31,8 @@ struct FlatParameter {
   bool awaits_backward = false;
   bool is_prefetched = false;
   bool has_early_views = false;
-  std::size_t finished_as = 0;  // among the forward pass's units
+  bool keeps_whole_views = false;  // after its forward pass (FlatParamHandle._use_sharded_flat_param)
+  std::size_t finished_as = 0;     // among the forward pass's units
 };
 
 // Mirrors torch/distributed/fsdp/. The functions named below are in _runtime_utils.py, and FlatParamHandle is in
@@ -60,8 +61,6 @@ class Fsdp1 final : public FsdpEngine {
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       const Tensor& shard = flats_[unit].shard;
       if (config.keeps_original_parameters) show_dtype(unit, shard.dtype());
-      buffer("full parameter", Role::gathered_weights, config.group > 1 ? flats_[unit].numel : 0,
-             shard.dtype());  // made, and emptied at once
       // The optimizer sees each original parameter's piece. This is the rank whose slice has the most that trains.
       Count left = shard.numel();
       for (const Parameter* parameter : units_[unit].parameters) {
@@ -77,7 +76,10 @@ class Fsdp1 final : public FsdpEngine {
     for (const Parameter* parameter : model_.all()) parameter->tensor.impl()->grad_fn = {};
   }
 
+  void enter_no_sync() override { initialize_lazily(); }
+
   ModelOutput forward(const Batch& batch) override {
+    initialize_lazily();
     const Scoped hooks(runtime().module_hooks, this);
     is_first_pass_ = !std::exchange(has_run_, true);
     next_started_ = 0;
@@ -94,7 +96,10 @@ class Fsdp1 final : public FsdpEngine {
     ends_step_ = ends_step;
     memplan::backward(loss, empty_like("ones", loss));
     for (FlatParameter& flat : flats_) {
-      if (frees_in_backward()) release(flat);
+      // _catch_all_reshard takes a unit that views its shard for freed, so one that backward never reached stays whole.
+      const bool views_whole =
+          flat.is_in_backward || flat.is_prefetched || std::exchange(flat.keeps_whole_views, false);
+      if (views_whole && frees_in_backward()) release(flat);
       if (config_.group > 1) flat.viewed_copy = {};
       flat.is_in_backward = flat.awaits_backward = flat.is_prefetched = false;
       if (config_.offloads) flat.sharded_gradient = flat.saved_copy = {};
@@ -121,6 +126,14 @@ class Fsdp1 final : public FsdpEngine {
   }
 
  private:
+  // Mirrors _lazy_init. FlatParamHandle.init_flat_param_attributes makes each whole parameter, and empties it at once.
+  void initialize_lazily() {
+    if (std::exchange(is_initialized_, true) || config_.group == 1) return;
+    for (const FlatParameter& flat : flats_) {
+      buffer("full parameter", Role::gathered_weights, flat.numel, flat.shard.dtype());
+    }
+  }
+
   bool wraps_checkpoint(const Module& module) const {
     return unit_of(module) != kNoUnit && runtime().behaviour.layers_checkpoint_themselves &&
            dynamic_cast<const Block*>(&module) != nullptr;
@@ -263,6 +276,7 @@ class Fsdp1 final : public FsdpEngine {
     flat.is_prefetched = false;
     show_dtype(unit, flat.shard.dtype());
     if (!runtime().grad_enabled) return;
+    flat.keeps_whole_views = config_.keeps_original_parameters && !config_.reshards_after_forward;
     flat.awaits_backward = output.requires_grad();
     output = add_hook(output, [this, unit] { start_backward(unit); });
   }
@@ -323,6 +337,7 @@ class Fsdp1 final : public FsdpEngine {
   std::vector<std::size_t> started_;  // the units, as the first forward pass entered them
   std::size_t next_started_ = 0;
   std::vector<std::size_t> finished_;
+  bool is_initialized_ = false;
   bool has_run_ = false;
   bool is_first_pass_ = true;
   bool ends_step_ = false;

@@ -67,7 +67,8 @@ void ShardedGradients::reduce(Bucket& bucket, bool ends_step) {
            config_.overlaps_communication ? Overlap::with_compute : Overlap::none);
   Tensor reduced;
   if (!config_.reduces_scattered && bucket.buffer && bucket.waiting_numel <= config_.reduce_bucket) {
-    if (ranks_ > 1) reduced = buffer("mul", Role::communication, bucket.waiting_numel, dtype);
+    const bool copies = ranks_ > 1 && runtime().behaviour.stage3_rescales_bucket;
+    reduced = buffer("mul", Role::communication, copies ? bucket.waiting_numel : 0, dtype);
   } else if (bucket.waiting.size() == 1 && bucket.waiting_numel % ranks_ == 0) {
     reduced = bucket.waiting.front()->tensor.grad().detach();
   } else {
