@@ -27,13 +27,19 @@ NPU = [LORA, "--device", "ascend-910b3"]
         ),
         ("zero3_pending_gradients", [LORA, ZERO3, *EIGHT_A100, "--stack"], ["deepspeed=0.16.7"], ["deepspeed=0.16.8"]),
         ("save_gathers_on_host", [*LARGE, "--host-memory"], [128], [1024]),
-        ("host_memory_pressure", [*OFFLOAD, "deepspeed=ds_z2_offload_config.json", "--host-memory"], [128], [4096]),
         ("sdpa_quadratic", [LORA, "bf16=false", "fp16=true", "flash_attn=sdpa", "--device"], ["v100-16gb"], ["a40"]),
     ],
 )
 def test_a_warning_comes_with_its_trigger_and_goes_with_its_cure(memplan, warning, job, trigger, cure):
     assert warning in warning_ids(memplan.json("check", *job, *trigger))
     assert warning not in warning_ids(memplan.json("check", *job, *cure))
+
+
+@pytest.mark.parametrize(("share", "is_warned_of"), [(0.9, False), (0.97, True)])
+def test_a_job_that_nearly_fills_the_ram_is_warned_of(memplan, share, is_warned_of):
+    needed = memplan.json("check", *OFFLOAD)["host"]["peak_bytes"] / 2**30
+    report = memplan.json("check", *OFFLOAD, "--host-memory", round(needed / share))
+    assert ("host_memory_pressure" in warning_ids(report)) == is_warned_of
 
 
 def test_a_cache_that_fills_an_npu_is_warned_of(memplan):

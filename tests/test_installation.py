@@ -101,7 +101,7 @@ def test_bad_input_raises_with_the_cause(installed, tmp_path):
             memplan.check({"model_name_or_path": "Qwen3-8B", "fp16": "ture"}, device="h200")
         except memplan.InputError as error:
             print(error)"""
-    assert "fp16: ture: write true or false" in python(installed, tmp_path, source)
+    assert "fp16: ture: the trainer takes this for text; write true or false" in python(installed, tmp_path, source)
 
 
 def test_the_installed_versions_are_read(installed, memplan, monkeypatch):

@@ -145,6 +145,21 @@ def test_a_plan_changes_the_kind_of_checkpoint_or_pins_a_version(memplan):
         ),
         ("ddp_reentrant_checkpoints", "Qwen3-0.6B", {"stage": "rm", "finetuning_type": "full"}, ["--devices", 2], None),
         (
+            "ddp_reentrant_checkpoints",
+            "Qwen3-0.6B",
+            {"ddp_find_unused_parameters": True, "per_device_train_batch_size": 8, "cutoff_len": 4096},
+            ["--devices", 2],
+            None,
+        ),
+        ("ddp_unused_parameters", "Qwen3-0.6B", {"stage": "rm", "lora_target": "lm_head,k_proj"}, ["--devices", 2], None),
+        (
+            "ddp_unused_parameters",
+            "Qwen3-0.6B",
+            {"enable_liger_kernel": True, "lora_target": "lm_head,k_proj"},
+            ["--devices", 2],
+            None,
+        ),
+        (
             "int32_overflow",
             "Qwen3-8B",
             {"finetuning_type": "full", "deepspeed": deepspeed(stage=2), "optim": "adamw_8bit"},

@@ -84,11 +84,16 @@ def draw_methods(draw: random.Random, case: Case) -> None:
         train |= draw.choice([{"use_unsloth_gc": True}, {"use_reentrant_gc": must_reenter}])
     if draw.random() < 0.2 and "offload_optimizer" not in (case["deepspeed"] or {}):
         train["optim"] = draw.choice(OPTIMIZERS if is_recent(case) else OPTIMIZERS[1:])
+    is_ddp = not case["deepspeed"] and case["devices"] > 1
     if draw.random() < 0.2 and is_recent(case):
         train["enable_liger_kernel"] = True
-        is_ddp = not case["deepspeed"] and case["devices"] > 1
         if is_ddp and "lm_head" in train.get("lora_target", ""):
             train["lora_target"] = "all"  # Liger's loss passes over the head's adapter, for which DDP then waits.
+    adapts_head = "lm_head" in train.get("lora_target", "") + train.get("additional_target", "")
+    if is_ddp and train["stage"] == "rm" and (adapts_head or train["finetuning_type"] == "full"):
+        # The head gets no gradient, so DDP has to search for it, which fails under reentrant checkpoints.
+        train |= {"ddp_find_unused_parameters": True, "disable_gradient_checkpointing": True}
+        train.pop("use_unsloth_gc", None)
     if sees_images(config) and train["stage"] != "pt":
         draw_pictures(draw, case, config["vision_config"].get("patch_size", 14))
     if "linear_key_head_dim" in config.get("text_config", config):

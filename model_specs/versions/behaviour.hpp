@@ -233,6 +233,9 @@ struct Behaviour {
   // Without `reduce_scatter`, it multiplies the reduced bucket by 1 in a copy (the same class,
   // __avg_scatter_contiguous_grads).
   bool stage3_rescales_bucket = false;
+  // ZeRO-3 swaps in its own linear function even for a model that was not built under `zero.Init`
+  // (partition_parameters.py, Init.__init__).
+  bool stage3_always_swaps_linear = true;
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;

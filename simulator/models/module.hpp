@@ -78,6 +78,7 @@ class Module {
 
   bool borrows_late = false;                  // after its children have run, and says so to the hooks
   const Module* backward_stand_in = nullptr;  // ZeRO-3 takes it for this module as its backward pass begins.
+  const Module* wrapped = nullptr;            // In PyTorch that layer is below this module.
   bool is_leaf = false;                       // to ZeRO-3, which gathers it whole and hooks nothing inside it
 
  protected:

@@ -85,7 +85,11 @@ void Ddp::after_forward(ModelOutput& output) const {
   // All outputs pass through one node (_DDPSink), so the unused loss keeps its graph until its turn in backward.
   if (output.values) {
     const Tensor unused = without_data({1}, DType::fp32);
-    if (output.loss && output.loss.requires_grad()) {
+    if (output.loss && model_.module().spec().liger.cross_entropy) {
+      // A custom function is given zeros for a missing gradient, so this loss runs its whole backward pass.
+      on_backward(unused, {output.loss}, {},
+                  [](const Node& node, const Tensor&) { return like_inputs("zeros", node); });
+    } else if (output.loss && output.loss.requires_grad()) {
       on_backward(unused, {output.loss}, {output.loss}, [](const Node&, const Tensor&) { return Gradients{}; });
       unused.impl()->grad_fn->inputs[0] = {};
       unused.impl()->grad_fn->sequence = output.loss.impl()->grad_fn->sequence;

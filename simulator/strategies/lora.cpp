@@ -21,6 +21,7 @@ class LoraAdapter final : public Linear::Adapter {
         has_dropout_(lora.dropout > 0),
         dropout_rate_(drops ? lora.dropout : 0) {
     wrapper_.borrow_parameter(*a_.own_parameters().front());  // for its dtype
+    wrapper_.wrapped = &base;
     if (!lora.is_dora) return;
     magnitude_ = base.make<Module>("lora_magnitude_vector");
     magnitude_->add_parameter("weight", {base.out_features()});

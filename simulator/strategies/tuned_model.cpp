@@ -244,7 +244,13 @@ void TunedModel::load_adapters() const {
   Parameters added;
   std::ranges::copy_if(trainable_, std::back_inserter(added),
                        [&](const Parameter* p) { return p->index() >= std::ssize(base_); });
-  for (const Parameter* parameter : added) give_data(*parameter, base_.front()->tensor.dtype());
+  const DType dtype = base_.front()->tensor.dtype();
+  for (const Parameter* parameter : added) {
+    // Under ZeRO-3 the original is gathered to be copied (PEFT's utils/other.py, ModulesToSaveWrapper.update).
+    const bool gathers = is_copy_of_module(*parameter) && !base_.front()->tensor.has_data();
+    const Tensor original = buffer("all_gather", Role::gathered_weights, gathers ? parameter->numel() : 0, dtype);
+    give_data(*parameter, dtype);
+  }
   for (const Linear* layer : job_.lora.is_dora ? model_.all<Linear>() : std::vector<Linear*>()) {
     if (layer->adapter) layer->adapter->initialize();
   }

@@ -15,6 +15,7 @@ namespace memplan {
 namespace {
 
 constexpr const char* kSearch = "ddp_reentrant_checkpoints";
+constexpr const char* kUnused = "ddp_unused_parameters";
 constexpr const char* kUnits = "fsdp_layer_class";
 constexpr const char* kScaler = "fsdp_fused_scaler";
 constexpr const char* kViews = "fsdp_original_parameters";
@@ -92,6 +93,42 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
   }
 }
 
+// A reward model's loss does not come from the head, and Liger's fused loss reads the head's weight past its adapter.
+bool trains_unused_head(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  const auto names_head = [&](const std::vector<std::string>& names) {
+    return std::ranges::count(names, scenario.model.names.head) > 0;
+  };
+  if (job.tuning == Tuning::lora && names_head(job.lora.targets)) {
+    return job.is<RewardModelling>() || scenario.model.liger.loss;
+  }
+  if (!job.is<RewardModelling>()) return false;
+  if (job.tuning == Tuning::lora) return names_head(job.lora.whole_modules);
+  return !scenario.model.head.ties_embeddings &&
+         (job.tuning == Tuning::full ? !job.frozen.language_model : names_head(job.freeze.extra_modules));
+}
+
+bool needs_search(const Scenario& scenario) {
+  return scenario.job.is<RewardModelling>() || trains_unused_head(scenario);
+}
+
+// torch/csrc/distributed/c10d/reducer.cpp, ensure_prior_reduction_finished and checkAndRaiseMarkedTwiceError.
+void add_ddp_hazards(const DataParallel& ddp, Scenario& scenario) {
+  const Job& job = scenario.job;
+  if (!ddp.finds_unused && trains_unused_head(scenario)) {
+    scenario.hazards.push_back({kUnused,
+                                "lm_head trains but gets no gradient, so DDP stops at the second step; set "
+                                "ddp_find_unused_parameters: true"});
+  }
+  if (ddp.finds_unused && job.checkpoints && job.checkpointing != Checkpointing::non_reentrant) {
+    scenario.hazards.push_back(
+        {kSearch, "DDP searches for unused parameters, which fails under reentrant checkpointing; " +
+                      (needs_search(scenario)
+                           ? "use DeepSpeed, or turn " + scenario.key_of(Setting::reentrant_checkpoints) + " off"
+                           : "set ddp_find_unused_parameters: false")});
+  }
+}
+
 // Of modules that train as copies beside the adapters.
 void add_copied_module_hazards(Scenario& scenario) {
   const Job& job = scenario.job;
@@ -115,8 +152,7 @@ void add_copied_module_hazards(Scenario& scenario) {
 
 }  // namespace
 
-void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weights, bool search_fails,
-                          Scenario& scenario) {
+void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weights, Scenario& scenario) {
   const Job& job = scenario.job;
   const bool reenters = job.checkpointing != Checkpointing::non_reentrant;
   const std::string reentry_key = scenario.key_of(Setting::reentrant_checkpoints);
@@ -128,22 +164,14 @@ void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weight
          "raises CheckpointError; make the checkpoints reentrant with " +
              reentry_key});
   }
-  if (search_fails && scenario.cluster.ranks > 1 && job.data_parallel() && job.data_parallel()->finds_unused &&
-      job.checkpoints && reenters) {
-    scenario.hazards.push_back(
-        {kSearch, "DDP searches for unused parameters, which fails under reentrant checkpointing; " +
-                      (job.is<RewardModelling>() ? "use DeepSpeed, or turn " + reentry_key + " off"
-                                                 : "set ddp_find_unused_parameters: false")});
-  }
+  if (job.data_parallel() && scenario.cluster.ranks > 1) add_ddp_hazards(*job.data_parallel(), scenario);
   if (job.fsdp()) add_fsdp_hazards(sources, *job.fsdp(), scenario);
   if (job.zero_stage() == 3) add_copied_module_hazards(scenario);
 }
 
 void mend_back_end_hazard(const std::string& id, Sources& sources) {
-  // A reward model's unused head needs the search.
-  if (id == kSearch && !resolve(sources).job.is<RewardModelling>()) {
-    sources.train.set("ddp_find_unused_parameters", false);
-  }
+  if (id == kSearch && !needs_search(resolve(sources))) sources.train.set("ddp_find_unused_parameters", false);
+  if (id == kUnused) sources.train.set("ddp_find_unused_parameters", true);
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
   if (id == kViews) set_fsdp_key("use_orig_params", false, sources);
   if (id == kReentry && is_set_by_trainer(sources)) {

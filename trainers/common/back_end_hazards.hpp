@@ -8,9 +8,7 @@
 namespace memplan {
 
 // What stops a job under DDP, DeepSpeed or FSDP, whichever trainer starts it.
-// `search_fails` is whether DDP's search for unused parameters fails on this model under reentrant checkpoints.
-void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weights, bool search_fails,
-                          Scenario& scenario);
+void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weights, Scenario& scenario);
 
 void mend_back_end_hazard(const std::string& id, Sources& sources);
 

@@ -65,7 +65,7 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
   }
   const bool freezes_layers = job.tuning == Tuning::lora ||
                               (job.tuning == Tuning::freeze && std::ranges::count(job.freeze.modules, "all") == 0);
-  add_back_end_hazards(sources, freezes_layers, job.is<RewardModelling>(), scenario);
+  add_back_end_hazards(sources, freezes_layers, scenario);
 
   // Liger's transformers/monkey_patch.py, apply_liger_kernel_to_qwen3_5.
   if (model.liger.cross_entropy && model.delta_rule() != nullptr && model.vision &&

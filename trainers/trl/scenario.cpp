@@ -54,7 +54,7 @@ Sources with_own_variables(Sources sources) {
 
 void add_hazards(const Sources& sources, Scenario& scenario) {
   add_start_hazards(sources, train_keys(), scenario);
-  add_back_end_hazards(sources, scenario.job.tuning == Tuning::lora, true, scenario);
+  add_back_end_hazards(sources, scenario.job.tuning == Tuning::lora, scenario);
   if (scenario.job.is<Dpo>() && scenario.stack.is_at_least("transformers", {5})) {
     scenario.hazards.push_back(
         {"trl_dpo_needs_transformers_4",

@@ -14,6 +14,7 @@ from typing import Any
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 CAPACITY = 1 << 40
+MOST_INTEGERS_HELD = 1 << 26  # as in hollow_cuda.cpp, holds_values
 MASK_ALIGNMENT = 8
 
 
@@ -145,7 +146,14 @@ def size_masked_selections() -> None:
     index = torch.library.get_kernel(aten.index.Tensor, "CUDA")
 
     def positions(by: torch.Tensor | None) -> Any:
-        return by.nonzero().unbind(1) if by is not None and by.dtype == torch.bool else [by]
+        if by is None or by.dtype != torch.bool:
+            return [by]
+        if by.numel() <= MOST_INTEGERS_HELD:
+            return by.nonzero().unbind(1)
+        # Only an expanded mask can be this large and still have values.
+        stored = by[tuple(slice(None if stride else 1) for stride in by.stride())]
+        count = int(stored.sum()) * (by.numel() // stored.numel())
+        return by.new_empty((count, by.dim()), dtype=torch.long).unbind(1)
 
     def index_by_positions(keys: object, self: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
         return index.call_boxed(keys, self, [position for by in indices for position in positions(by)])

@@ -246,7 +246,7 @@ bool Coordinator::is_leaf_reused_soon(const Module& leaf) {
   for (std::size_t step = step_; step < calls_.size() && distance < config_.max_reuse_distance; ++step) {
     const Module& later = *calls_[step];
     if (&later == &leaf || later.name().empty() || leaf.name().starts_with(later.name() + '.')) return true;
-    distance += numel_of(all_below(later));
+    distance += numel_of(later.wrapped != nullptr ? later.wrapped->own_parameters() : all_below(later));
   }
   return false;
 }

@@ -88,13 +88,12 @@ void ShardedOptimizer::make_masters() {
           buffer("optimizer", Role::optimizer, kSwappedCopies * sub_group.numel, DType::fp32, Place::nvme);
       continue;
     }
-    if (sub_group.dtype != DType::fp32 || bool{offload} != bool{config_.parameter_offload}) {
-      widened = buffer("to", Role::optimizer, sub_group.numel, DType::fp32, place);
-    }
+    const bool converts = sub_group.dtype != DType::fp32 || bool{offload} != bool{config_.parameter_offload};
+    if (converts) widened = buffer("to", Role::optimizer, sub_group.numel, DType::fp32, place);
     if (offload) {
       const bool pins = offload.pins_memory && behaviour.stage3_pins_masters;
       sub_group.master = host_buffer("master weights", Role::optimizer, sub_group.numel, DType::fp32, pins);
-    } else if (widened || behaviour.stage3_copies_fp32_shards) {
+    } else if (converts || behaviour.stage3_copies_fp32_shards) {
       sub_group.master = buffer("master weights", Role::optimizer, sub_group.numel, DType::fp32);
     } else {
       sub_group.master = shards_.shard(*sub_group.parameters.front()).alias(Shape{sub_group.numel});

@@ -55,7 +55,8 @@ class Zero3 final : public Engine {
         gradients_(model, job, config, shards_, ranks),
         is_in_leaf_(model.all().size()) {
     for (Parameter* parameter : model.trainable()) shards_.visit({parameter});  // to hook its gradient
-    runtime().zero3_linear = !model.module().spec().quantization.packs();       // zero.Init brings it
+    runtime().zero3_linear =
+        runtime().behaviour.stage3_always_swaps_linear || !model.module().spec().quantization.packs();
     for (const Module* module : model.module().modules()) {
       if (!module->is_leaf) continue;
       for (const Parameter* parameter : module->parameters()) is_in_leaf_[parameter->index()] = true;
