@@ -126,6 +126,16 @@ def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transform
     [
         ([LORA, "model_name_or_path=Llama-3.2-1B"], {"sharding_strategy": "NO_SHARD"}, "fsdp_original_parameters"),
         ([*SMALL, "model_name_or_path=Qwen3-0.6B"], {"auto_wrap_policy": "NO_WRAP"}, "fsdp_reentrant_checkpoints"),
+        (
+            [
+                *SMALL,
+                "model_name_or_path=Qwen2.5-VL-3B",
+                "freeze_vision_tower=false",
+                "freeze_multi_modal_projector=false",
+            ],
+            {"auto_wrap_policy": "NO_WRAP", "use_orig_params": False},
+            "fsdp_flattened_tower",
+        ),
     ],
 )
 def test_a_plan_mends_what_stops_fsdp_1(memplan, job, settings, hazard):

@@ -144,6 +144,8 @@ def test_a_plan_changes_the_kind_of_checkpoint_or_pins_a_version(memplan):
             None,
         ),
         ("ddp_reentrant_checkpoints", "Qwen3-0.6B", {"stage": "rm", "finetuning_type": "full"}, ["--devices", 2], None),
+        ("ddp_unused_parameters", "Qwen3-VL-2B", {"stage": "pt", "freeze_vision_tower": False}, ["--devices", 2], None),
+        ("ddp_unused_parameters", "DeepSeek-V2-Lite", {}, ["--devices", 2], None),
         (
             "ddp_reentrant_checkpoints",
             "Qwen3-0.6B",
@@ -151,7 +153,13 @@ def test_a_plan_changes_the_kind_of_checkpoint_or_pins_a_version(memplan):
             ["--devices", 2],
             None,
         ),
-        ("ddp_unused_parameters", "Qwen3-0.6B", {"stage": "rm", "lora_target": "lm_head,k_proj"}, ["--devices", 2], None),
+        (
+            "ddp_unused_parameters",
+            "Qwen3-0.6B",
+            {"stage": "rm", "lora_target": "lm_head,k_proj"},
+            ["--devices", 2],
+            None,
+        ),
         (
             "ddp_unused_parameters",
             "Qwen3-0.6B",

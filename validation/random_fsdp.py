@@ -62,6 +62,7 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
     if is_lora and settings["sharding_strategy"] == "NO_SHARD" and config.get("tie_word_embeddings", True):
         settings["use_orig_params"] = False  # FSDP fails on a frozen weight that is tied
     if not is_lora and settings["auto_wrap_policy"] == "NO_WRAP":
+        settings["use_orig_params"] |= "vision_config" in config  # the model asks its tower's parameters for a dtype
         train.pop("use_unsloth_gc", None)
         train["use_reentrant_gc"] = False  # a backward pass inside a checkpoint would shard the whole model again
 

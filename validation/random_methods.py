@@ -90,8 +90,10 @@ def draw_methods(draw: random.Random, case: Case) -> None:
         if is_ddp and "lm_head" in train.get("lora_target", ""):
             train["lora_target"] = "all"  # Liger's loss passes over the head's adapter, for which DDP then waits.
     adapts_head = "lm_head" in train.get("lora_target", "") + train.get("additional_target", "")
-    if is_ddp and train["stage"] == "rm" and (adapts_head or train["finetuning_type"] == "full"):
-        # The head gets no gradient, so DDP has to search for it, which fails under reentrant checkpoints.
+    leaves_head = train["stage"] == "rm" and (adapts_head or train["finetuning_type"] == "full")
+    leaves_router = config["model_type"] == "deepseek_v2" and train.get("lora_target") == "all"
+    if is_ddp and (leaves_head or leaves_router):
+        # A weight gets no gradient, so DDP has to search for it, which fails under reentrant checkpoints.
         train |= {"ddp_find_unused_parameters": True, "disable_gradient_checkpointing": True}
         train.pop("use_unsloth_gc", None)
     if sees_images(config) and train["stage"] != "pt":

@@ -63,6 +63,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .tower_input_requires_grad = since("transformers", {5}),
       .counts_image_tokens_by_indexing = transformers(55),
       .cache_copies_states = transformers(56),
+      .gemma_embedding_scales = since("transformers", {5, 4}),
       .hybrids_have_own_cache = !since("transformers", {5, 5}),
       .prefill_keeps_last_logits = since("transformers", family.keeps_last_logits_since),
       .embeddings_keep_fp32_state = transformers(52),

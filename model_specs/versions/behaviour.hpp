@@ -85,6 +85,9 @@ struct Behaviour {
   // The KV cache copies even the first keys and values, by joining them to empty tensors (cache_utils.py,
   // DynamicLayer.update).
   bool cache_copies_states = true;
+  // Gemma 1 and 2 scale the embeddings inside that module, as Gemma 3 does (modeling_gemma2.py,
+  // Gemma2TextScaledWordEmbedding).
+  bool gemma_embedding_scales = true;
   // Models with the gated delta rule have a cache class that makes no such copy (modeling_qwen3_next.py,
   // Qwen3NextDynamicCache.update).
   bool hybrids_have_own_cache = false;

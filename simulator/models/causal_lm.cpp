@@ -17,7 +17,9 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   decoder_ = (spec.vision ? composite_ : this)->make<Module>(names.decoder);
   embed_tokens =
       decoder_->make<Embedding>(names.embedding, spec.share.has_embedding ? spec.vocabulary : 0, spec.hidden_size);
-  embed_tokens->scales_output = spec.scaling == EmbeddingScaling::in_embedding;
+  embed_tokens->scales_output =
+      spec.scaling == EmbeddingScaling::in_embedding ||
+      (spec.scaling == EmbeddingScaling::in_decoder && runtime().behaviour.gemma_embedding_scales);
   for (Count i = 0; i < spec.depth(); ++i) layers_.push_back(decoder_->make<DecoderLayer>(i, spec, kernels));
   norm_ = decoder_->make<Norm>(names.norm, spec.share.has_head ? spec.hidden_size : 0, spec.final_norm, spec.liger,
                                spec.fused.norms);
@@ -122,7 +124,8 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
   const RotaryTables rotary = shared_rotary_tables(batch.shape, embeddings);
   const RotaryTables sliding_rotary =
       spec_.rotary.differs_by_layer_kind ? shared_rotary_tables(batch.shape, embeddings) : rotary;
-  Tensor hidden = spec_.scaling == EmbeddingScaling::in_decoder ? mul_scalar(embeddings) : embeddings;
+  const bool scales = spec_.scaling == EmbeddingScaling::in_decoder && !embed_tokens->scales_output;
+  Tensor hidden = scales ? mul_scalar(embeddings) : embeddings;
   const std::size_t levels = spec_.vision ? spec_.vision->deepstack_blocks.size() : 0;
   const bool keeps_hidden_states = batch.wanted == Wanted::values || batch.wants_hidden_states;
   for (std::size_t i = 0; i < layers_.size(); ++i) {

@@ -19,6 +19,7 @@ constexpr const char* kUnused = "ddp_unused_parameters";
 constexpr const char* kUnits = "fsdp_layer_class";
 constexpr const char* kScaler = "fsdp_fused_scaler";
 constexpr const char* kViews = "fsdp_original_parameters";
+constexpr const char* kTower = "fsdp_flattened_tower";
 constexpr const char* kReentry = "fsdp_reentrant_checkpoints";
 constexpr const char* kUnitsKey = "transformer_layer_cls_to_wrap";
 
@@ -72,6 +73,14 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
                                 "without sharding, FSDP 1 fails on frozen embeddings that are tied; set "
                                 "use_orig_params: false in its config"});
   }
+  // transformers' modeling_utils.py, ModuleUtilsMixin.dtype, needs a parameter, and FSDP has moved them all to the
+  // root.
+  if (fsdp.version == 1 && !fsdp.keeps_original_parameters && fsdp.wrapping == Fsdp::Wrapping::none &&
+      job.tuning != Tuning::lora && scenario.model.vision) {
+    scenario.hazards.push_back({kTower,
+                                "without wrapping, FSDP 1 leaves the vision tower no parameter to read its dtype from; "
+                                "set use_orig_params: true in its config"});
+  }
   if (reenters_outer_unit(job) && fsdp.wrapping == Fsdp::Wrapping::none) {
     scenario.hazards.push_back({kReentry,
                                 "FSDP 1 shards the model again after the first reentrant checkpoint's backward pass, "
@@ -108,17 +117,44 @@ bool trains_unused_head(const Scenario& scenario) {
          (job.tuning == Tuning::full ? !job.frozen.language_model : names_head(job.freeze.extra_modules));
 }
 
+// transformers 5 makes DeepSeek-V2's router a linear layer, and reads its weight past any adapter
+// (modeling_deepseek_v2.py, DeepseekV2Moe.forward).
+bool adapts_unused_router(const Scenario& scenario) {
+  const ExpertsSpec* experts = scenario.model.experts();
+  const std::vector<std::string>& targets = scenario.job.lora.targets;
+  return experts != nullptr && experts->router == ExpertsSpec::Router::fp32_linear &&
+         scenario.stack.behaviour.experts != ExpertsAre::looped_over_modules && scenario.job.tuning == Tuning::lora &&
+         (targets.empty() || std::ranges::count(targets, "gate") > 0);
+}
+
+bool trains_idle_tower(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  const Media& media = scenario.media;
+  if (!scenario.model.vision || media.images.count + media.frames.count + media.dummy.count > 0) return false;
+  if (job.tuning == Tuning::lora) return !job.frozen.tower && job.lora.targets.empty();
+  return job.tuning == Tuning::full && !(job.frozen.tower && job.frozen.projector);
+}
+
+// What trains and gets no gradient; null if nothing does.
+const char* unused_part(const Scenario& scenario) {
+  if (trains_unused_head(scenario)) return "lm_head";
+  if (adapts_unused_router(scenario)) return "the router's adapter";
+  return trains_idle_tower(scenario) ? "the vision part, which sees no picture," : nullptr;
+}
+
 bool needs_search(const Scenario& scenario) {
-  return scenario.job.is<RewardModelling>() || trains_unused_head(scenario);
+  return scenario.job.is<RewardModelling>() || unused_part(scenario) != nullptr;
 }
 
 // torch/csrc/distributed/c10d/reducer.cpp, ensure_prior_reduction_finished and checkAndRaiseMarkedTwiceError.
 void add_ddp_hazards(const DataParallel& ddp, Scenario& scenario) {
   const Job& job = scenario.job;
-  if (!ddp.finds_unused && trains_unused_head(scenario)) {
-    scenario.hazards.push_back({kUnused,
-                                "lm_head trains but gets no gradient, so DDP stops at the second step; set "
-                                "ddp_find_unused_parameters: true"});
+  if (const char* part = unused_part(scenario); part != nullptr && !ddp.finds_unused) {
+    scenario.hazards.push_back(
+        {kUnused,
+         fmt::format(
+             "{} trains but gets no gradient, so DDP stops at the second step; set ddp_find_unused_parameters: true",
+             part)});
   }
   if (ddp.finds_unused && job.checkpoints && job.checkpointing != Checkpointing::non_reentrant) {
     scenario.hazards.push_back(
@@ -173,7 +209,7 @@ void mend_back_end_hazard(const std::string& id, Sources& sources) {
   if (id == kSearch && !needs_search(resolve(sources))) sources.train.set("ddp_find_unused_parameters", false);
   if (id == kUnused) sources.train.set("ddp_find_unused_parameters", true);
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
-  if (id == kViews) set_fsdp_key("use_orig_params", false, sources);
+  if (id == kViews || id == kTower) set_fsdp_key("use_orig_params", id == kTower, sources);
   if (id == kReentry && is_set_by_trainer(sources)) {
     sources.train.set("fsdp", fmt::format("{} auto_wrap", fmt::join(Fields(sources.train).list("fsdp"), " ")));
   } else if (id == kReentry) {

@@ -14,7 +14,7 @@ from typing import Any
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 CAPACITY = 1 << 40
-MOST_INTEGERS_HELD = 1 << 26  # as in hollow_cuda.cpp, holds_values
+MOST_FLOATS_HELD, MOST_INTEGERS_HELD = 1 << 12, 1 << 26  # as in hollow_cuda.cpp, holds_values
 MASK_ALIGNMENT = 8
 
 
@@ -162,6 +162,18 @@ def size_masked_selections() -> None:
     library.impl("masked_select", lambda self, mask: self.new_empty(int(mask.expand(self.shape).cpu().sum())), "CUDA")
 
 
+def join_chunks_without_padded_copies() -> None:
+    """CUDA's kernel writes the padding itself (native/cuda/TensorShape.cu, _chunk_cat_out_cuda)."""
+    generic = torch.library.get_kernel(aten._chunk_cat.out, "CUDA")
+
+    def chunk_cat(keys: object, tensors: list[torch.Tensor], dim: int, chunks: int, *, out: torch.Tensor) -> Any:
+        if out.numel() > MOST_FLOATS_HELD and all(tensor.is_contiguous() for tensor in tensors):
+            return out
+        return generic.call_boxed(keys, tensors, dim, chunks, out=out)
+
+    library.impl(aten._chunk_cat.out, chunk_cat, "CUDA", with_keyset=True)
+
+
 def route_experts_evenly() -> None:
     def topk(self: torch.Tensor, k: int, *args: object) -> tuple[torch.Tensor, torch.Tensor]:
         shape = (*self.shape[:-1], k)
@@ -195,5 +207,6 @@ pretend_to_be_an_a100()
 for key in ("AutogradCUDA", "CUDA"):  # inference mode passes over the first
     library.impl("scaled_dot_product_attention", attention_as_on_an_a100, key)
 size_masked_selections()
+join_chunks_without_padded_copies()
 route_experts_evenly()
 resize_storages_in_place()

@@ -68,6 +68,7 @@ FsdpEngine::FsdpEngine(const TunedModel& model, const Job& job, const Fsdp& conf
       ranks_(ranks),
       units_(find_units(model, config, wraps_adapters)),
       optimizer_(model, job),
+      has_gradient_(model.all().size()),
       unit_by_module_(runtime().next_module, kNoUnit) {
   for (std::size_t unit = 0; unit < root(); ++unit) unit_by_module_[units_[unit].module->id()] = unit;
   if (!(config.loads_on_host || job.recipe.loads_on_host) ||
@@ -92,7 +93,18 @@ void FsdpEngine::spend_on_collective(Bytes whole, bool is_prefetched, bool reduc
   if (reduces && config_.group < ranks_) all_reduce(whole / config_.group, overlap);
 }
 
-void FsdpEngine::step() { optimizer_.step(trained_); }
+void FsdpEngine::train(const Parameter& parameter, const Tensor& shard) {
+  trained_.push_back(shard);
+  trained_for_.push_back(parameter.index());
+}
+
+void FsdpEngine::step() {
+  std::vector<Tensor> stepped;
+  for (std::size_t i = 0; i < trained_.size(); ++i) {
+    if (has_gradient_[trained_for_[i]]) stepped.push_back(trained_[i]);
+  }
+  optimizer_.step(stepped);
+}
 
 // A whole state dict comes to rank 0's host a unit at a time, and then the optimizer's state does.
 // accelerate's utils/fsdp_utils.py, save_fsdp_model and save_fsdp_optimizer.

@@ -41,6 +41,8 @@ class FsdpEngine : public Engine {
   Place shard_place() const { return config_.offloads ? Place::pinned : Place::device; }
   // accelerate adds autocast to the model that it prepares. A reference model is wrapped without it.
   std::optional<DType> autocast() const { return model_.trainable().empty() ? std::nullopt : job_.half_precision; }
+  void train(const Parameter& parameter, const Tensor& shard);
+  void note_gradient(const Parameter& parameter) { has_gradient_[parameter.index()] = true; }
   void spend_on_collective(Bytes whole, bool is_prefetched, bool reduces = false) const;
 
   const TunedModel& model_;
@@ -54,6 +56,8 @@ class FsdpEngine : public Engine {
 
  private:
   Optimizer optimizer_;
+  std::vector<int> trained_for_;    // each shard's parameter
+  std::vector<bool> has_gradient_;  // by parameter
   std::vector<std::size_t> unit_by_module_;
 };
 

@@ -66,8 +66,10 @@ class Fsdp1 final : public FsdpEngine {
       for (const Parameter* parameter : units_[unit].parameters) {
         if (left == 0 || !parameter->is_trainable()) continue;
         const Count piece = config.keeps_original_parameters ? std::min(left, parameter->numel()) : left;
-        trained_.push_back(shard.alias(Shape{piece}));
+        train(*parameter, shard.alias(Shape{piece}));
         left -= piece;
+        // FlatParamHandle.prepare_gradient_for_optim hands over the offloaded gradient, used or not.
+        if (config.offloads) note_gradient(*parameter);
       }
     }
   }
@@ -318,6 +320,7 @@ class Fsdp1 final : public FsdpEngine {
       const Tensor joined = buffer("cat", Role::gradients, flat.numel, flat.compute_dtype);
       flat.arrived.clear();
       if (!flat.gradient) flat.gradient = joined;
+      for (const Parameter* parameter : units_[unit].parameters) note_gradient(*parameter);
     }
     finish_backward(unit);
     if (!ends_step_) return;

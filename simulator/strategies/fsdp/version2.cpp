@@ -59,7 +59,7 @@ class Fsdp2 final : public FsdpEngine {
           if (!comes_from_host) replaced.push_back(shard);
           shard = buffer_for(*parameter, "to", Role::weights, shard.numel(), DType::fp32, shard_place());
         }
-        if (parameter->is_trainable()) trained_.push_back(shard);
+        if (parameter->is_trainable()) train(*parameter, shard);
         parameter->tensor.set_data(without_data({}, job.half_precision.value_or(shard.dtype())));
       }
     }
@@ -115,6 +115,18 @@ class Fsdp2 final : public FsdpEngine {
   Count padded_numel(const Parameter& parameter) const {
     const Count rows = parameter.tensor.size(0);
     return parameter.numel() / rows * round_up(rows, config_.group);
+  }
+
+  // Only CUDA's `_chunk_cat` writes the padding itself. The generic one pads copies (ATen's native/TensorShape.cpp,
+  // _pad_chunk).
+  void pad_gradients(const Unit& unit) const {
+    if (runtime().device.platform == Platform::cuda) return;
+    std::vector<Tensor> padded;
+    for (const Parameter* parameter : unit.parameters) {
+      if (!parameter->tensor.grad() || padded_numel(*parameter) == parameter->numel()) continue;
+      padded.push_back(
+          buffer_for(*parameter, "pad", Role::communication, padded_numel(*parameter), parameter->tensor.dtype()));
+    }
   }
 
   // Mirrors _fsdp_param.py, FSDPParam._init_sharded_param.
@@ -226,12 +238,14 @@ class Fsdp2 final : public FsdpEngine {
     Tensor last_gradient;  // A loop's variable holds it until the function returns.
     for (const Parameter* parameter : units_[unit].parameters) {
       if (!parameter->tensor.grad()) continue;
+      note_gradient(*parameter);
       if (config_.group > 1) last_gradient = parameter->tensor.grad();
       numel += padded_numel(*parameter);
       dtype = parameter->tensor.dtype();
     }
     if (numel == 0) return;
     last_reduced_ = buffer("reduce_scatter", Role::communication, numel, dtype);
+    pad_gradients(units_[unit]);
     for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.set_grad({});
     spend_on_collective(last_reduced_.bytes(), true, true);
 
