@@ -4,6 +4,8 @@ import pytest
 import yaml
 
 from tests.jobs import A100, EIGHT_A100, FULL, GIB, LLAMA_PARAMETERS, LORA, QWEN_PARAMETERS, ROOT, warning_ids
+from validation.cases import recorded_cases
+from validation.compare import check
 
 CONFIG = ROOT / "examples" / "fsdp2.yaml"
 SMALL = [FULL, "per_device_train_batch_size=1", "cutoff_len=512"]
@@ -149,3 +151,10 @@ def test_reentrant_checkpoints_are_refused_with_wrapping_by_size(memplan):
     job = ["check", *SMALL, *A100, *launcher(memplan, auto_wrap_policy="SIZE_BASED_WRAP")]
     assert "reentrant" in memplan.error(*job)
     assert memplan.json(*job, "use_reentrant_gc=false")["verdict"] == "fits"
+
+
+def test_an_npu_pads_copies_of_gradients_that_do_not_divide_evenly():
+    """The figure is traced with PyTorch's generic `_chunk_cat`, which peaks while only weights and gradients live."""
+    case = next(case for case in recorded_cases() if case["id"] == "fsdp-5.6-242707-37")
+    report = check(case | {"device": "ascend-910b1"})
+    assert report["tensors"]["phase_peak_bytes"]["backward"] == pytest.approx(3_267_288_576, rel=0.01)

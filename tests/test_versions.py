@@ -144,6 +144,20 @@ def test_a_plan_changes_the_kind_of_checkpoint_or_pins_a_version(memplan):
             None,
         ),
         ("ddp_reentrant_checkpoints", "Qwen3-0.6B", {"stage": "rm", "finetuning_type": "full"}, ["--devices", 2], None),
+        ("precision_missing", "Qwen3-0.6B", {"finetuning_type": "freeze", "bf16": False}, [], {"bf16": True}),
+        ("kto_with_pictures", "Qwen3-VL-2B", {"stage": "kto", "template": "qwen3_vl"}, [], None),
+        ("model_cannot_load", "DeepSeek-V2-Lite", {"quantization_bit": 4}, [], None),
+        (
+            "zero3_offload_dtypes",
+            "Qwen3-0.6B",
+            {
+                "stage": "rm",
+                "finetuning_type": "full",
+                "deepspeed": deepspeed(stage=3, offload_param={"device": "cpu"}),
+            },
+            ["--devices", 2],
+            None,
+        ),
         ("ddp_unused_parameters", "Qwen3-VL-2B", {"stage": "pt", "freeze_vision_tower": False}, ["--devices", 2], None),
         ("ddp_unused_parameters", "DeepSeek-V2-Lite", {}, ["--devices", 2], None),
         (
@@ -200,6 +214,13 @@ def test_a_known_crash_is_no_fit_and_a_plan_mends_it(memplan, warning, model, ke
     assert plan["changes"] == changes if changes else plan["changes"]
     assert (plan["report"]["verdict"], plan["changes_learning"]) == ("fits", [])
     assert warning not in warning_ids(plan["report"])
+
+
+def test_a_packed_length_has_to_be_a_multiple_of_8(memplan):
+    job = [write_job(memplan, "Qwen3-0.6B", packing=True, cutoff_len=1001), *H200]
+    assert "packed_length_uneven" in warning_ids(memplan.json("check", *job))
+    plan = memplan.json("plan", *job, "--goal", "change")["plans"][0]
+    assert (plan["changes"], plan["report"]["verdict"]) == ({"cutoff_len": 1008}, "fits")
 
 
 def test_an_old_name_on_assumed_versions_is_a_warning(memplan):

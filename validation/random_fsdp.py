@@ -51,7 +51,10 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
     if train.get("fp16") and settings["version"] == 1 and train["optim"] == "adamw_torch_fused":
         train["optim"] = "adamw_torch"  # the sharded gradient scaler upsets the fused kernel
     if train.get("quantization_bit") and (
-        train.get("fp16") or settings["version"] == 2 or config.get("torch_dtype") != "bfloat16"
+        train.get("fp16")
+        or settings["version"] == 2
+        or config.get("torch_dtype") != "bfloat16"
+        or config["model_type"] == "deepseek_v2"
     ):
         del train["quantization_bit"]
     if train.get("quantization_bit") and settings["sharding_strategy"] == "SHARD_GRAD_OP":

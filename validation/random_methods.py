@@ -1,7 +1,6 @@
 """Adds the methods beyond plain supervised tuning to a drawn job, where the real stack runs them."""
 
 import random
-from typing import Any
 
 from validation.cases import LINEAR_ATTENTION_KERNELS, Case, model_config, sees_images
 from validation.random_models import has_experts
@@ -40,14 +39,6 @@ def draw_adapters(draw: random.Random, case: Case) -> None:
         train["double_quantization"] = draw.random() < 0.7
 
 
-def mask_holds_values(case: Case, config: dict[str, Any]) -> bool:
-    """The model counts image tokens through a mask as large as the embeddings."""
-    train = case["train"]
-    samples = max(train["per_device_train_batch_size"], train.get("per_device_eval_batch_size", 1))
-    rows = samples * (2 if train["stage"] in ("dpo", "rm") else 1)
-    return bool(rows * (case["tokens"] + 16) * config.get("text_config", config)["hidden_size"] <= 2**26)
-
-
 def draw_pictures(draw: random.Random, case: Case, patch: int) -> None:
     train = case["train"]
     side = 2 * patch * draw.randint(4, min(24, int((case["tokens"] - 8) ** 0.5)))
@@ -58,12 +49,13 @@ def draw_pictures(draw: random.Random, case: Case, patch: int) -> None:
         train["freeze_vision_tower"] = False
     if draw.random() < 0.4 and is_recent(case):
         train["freeze_multi_modal_projector"] = False
+    if not any(train.get(key) for key in ("bf16", "fp16", "pure_bf16")) and train["finetuning_type"] == "full":
+        for key in ("freeze_vision_tower", "freeze_multi_modal_projector"):
+            train.pop(key, None)  # Without autocast, the two need one dtype.
 
 
 def draw_methods(draw: random.Random, case: Case) -> None:
     train, config = case["train"], model_config(case)
-    if sees_images(config) and not mask_holds_values(case, config):
-        case["tokens"] = train["cutoff_len"] = 496
     if train["stage"] == "kto" and sees_images(config) and case["stack"]["transformers"] == "5.6.0":
         train["stage"] = "dpo"  # KTO passes no positions, and the model then wants token types that it does not get.
     if train["stage"] == "dpo":
@@ -78,6 +70,10 @@ def draw_methods(draw: random.Random, case: Case) -> None:
         if has_experts(config) and stack_name(case) == "newest":
             train["lora_target"] = "o_proj"  # adapters on stacked experts are refused
         draw_adapters(draw, case)
+        if config["model_type"] == "deepseek_v2" and train.get("quantization_bit"):
+            train["quantization_bit"] = 8  # the model reads its router's packed weight as a matrix
+    elif train["stage"] == "rm" and case["stack"]["deepspeed"].startswith("0.20"):
+        (case["deepspeed"] or {}).pop("offload_param", None)  # The value head is in another dtype.
     if not train["disable_gradient_checkpointing"] and draw.random() < 0.3 and is_recent(case):
         # Before DeepSpeed 0.19.3, ZeRO-3 releases frozen weights before a non-reentrant checkpoint has checked them.
         must_reenter = zero_stage(case) == 3 and train["finetuning_type"] != "full" and stack_name(case) == "5.2"

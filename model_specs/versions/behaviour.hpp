@@ -239,6 +239,9 @@ struct Behaviour {
   // ZeRO-3 swaps in its own linear function even for a model that was not built under `zero.Init`
   // (partition_parameters.py, Init.__init__).
   bool stage3_always_swaps_linear = true;
+  // With its trace, it forgets which parameters it had decided to keep (partitioned_param_coordinator.py,
+  // PartitionedParameterCoordinator._clear_trace_structures).
+  bool stage3_forgets_decisions = true;
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;

@@ -165,24 +165,25 @@ void add_ddp_hazards(const DataParallel& ddp, Scenario& scenario) {
   }
 }
 
-// Of modules that train as copies beside the adapters.
-void add_copied_module_hazards(Scenario& scenario) {
+void add_zero3_hazards(Scenario& scenario) {
   const Job& job = scenario.job;
   const Stack& stack = scenario.stack;
-  const auto stop = [&](const char* cause) {
-    scenario.hazards.push_back(
-        {"zero3_copied_modules", fmt::format("with {}, {}", scenario.key_of(Setting::whole_modules), cause)});
-  };
   const auto is_embedding = [&](const std::string& name) { return name.ends_with(scenario.model.names.embedding); };
   // deepspeed/runtime/zero/parameter_offload.py, _register_deepspeed_module.
   if (stack.is_at_least("deepspeed", {0, 18, 4}) && stack.behaviour.peft_shares_backward_hooks &&
       !std::ranges::all_of(job.lora.whole_modules, is_embedding)) {
-    stop("this ZeRO-3 takes a copy's backward hooks for its wrapper's; use DeepSpeed 0.19.3 or later, or ZeRO-2");
+    scenario.hazards.push_back(
+        {"zero3_copied_modules", fmt::format("with {}, this ZeRO-3 takes a copy's backward hooks for its wrapper's; "
+                                             "use DeepSpeed 0.19.3 or later, or ZeRO-2",
+                                             scenario.key_of(Setting::whole_modules))});
   }
-  // deepspeed/runtime/zero/stage3.py, _create_fp16_partitions_with_defragmentation.
+  // deepspeed/runtime/zero/stage3.py, _create_fp16_partitions_with_defragmentation. Adapters and value heads are fp32.
+  const bool has_two_dtypes = job.tuning == Tuning::lora ? !job.lora.whole_modules.empty() : job.is<RewardModelling>();
   if (stack.is_at_least("deepspeed", {0, 20}) && job.deepspeed()->parameter_offload && job.half_precision &&
-      !job.lora.whole_modules.empty()) {
-    stop("what trains is in two dtypes, which DeepSpeed 0.20 refuses under offload_param");
+      has_two_dtypes) {
+    scenario.hazards.push_back({"zero3_offload_dtypes",
+                                "what trains is in two dtypes, which DeepSpeed 0.20 refuses under offload_param; use "
+                                "an earlier DeepSpeed, or keep the parameters on the device"});
   }
 }
 
@@ -202,7 +203,7 @@ void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weight
   }
   if (job.data_parallel() && scenario.cluster.ranks > 1) add_ddp_hazards(*job.data_parallel(), scenario);
   if (job.fsdp()) add_fsdp_hazards(sources, *job.fsdp(), scenario);
-  if (job.zero_stage() == 3) add_copied_module_hazards(scenario);
+  if (job.zero_stage() == 3) add_zero3_hazards(scenario);
 }
 
 void mend_back_end_hazard(const std::string& id, Sources& sources) {

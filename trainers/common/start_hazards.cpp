@@ -87,6 +87,15 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
          fmt::format("transformers {} has no {} models, which came in {}", stack.versions.at("transformers"),
                      family.type, fmt::join(family.first_release, "."))});
   }
+  // transformers' modeling_deepseek_v2.py, DeepseekV2Moe.forward, reads the router's weight without calling it.
+  if (const ExpertsSpec* experts = scenario.model.experts();
+      experts && experts->router == ExpertsSpec::Router::fp32_linear &&
+      stack.behaviour.experts != ExpertsAre::looped_over_modules &&
+      scenario.model.quantization.method == Quantization::Method::bnb4) {
+    scenario.hazards.push_back({"model_cannot_load",
+                                "transformers 5 packs this model's routers into 4 bits, and then reads them as "
+                                "matrices; use transformers 4.57.1"});
+  }
   if (stack.missing.empty()) return;
   for (const std::string& package : sources.trainer->packages(sources)) {
     if (stack.missing.contains(package)) {

@@ -1,7 +1,11 @@
 #include "trainers/llamafactory/hazards.hpp"
 
-#include <algorithm>
+#include <fmt/format.h>
 
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "model_specs/job/trainer.hpp"
 #include "support/fields.hpp"
 #include "trainers/common/back_end_hazards.hpp"
 #include "trainers/common/environment.hpp"
@@ -11,6 +15,9 @@
 
 namespace memplan::llamafactory {
 namespace {
+
+constexpr const char* kPrecision = "precision_missing";
+constexpr const char* kPacking = "packed_length_uneven";
 
 // hparams/parser.py, read_args and get_train_args.
 std::string launch_failure(const Sources& sources, const Scenario& scenario) {
@@ -49,7 +56,52 @@ std::string launch_failure(const Sources& sources, const Scenario& scenario) {
   return "";
 }
 
+bool has_pictures(const Media& media) { return media.images.count + media.frames.count + media.dummy.count > 0; }
+
+// model/adapter.py, init_adapter, widens what trains. Without autocast, nothing narrows it again.
+bool lacks_precision(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  if (job.half_precision || job.is<Chat>() || job.megatron()) return false;
+  const bool is_all_wide = scenario.model.dtype == DType::fp32 || job.zero_stage() == 3;
+  const bool widens_layers = job.recipe.widens_trainable && job.tuning != Tuning::lora;
+  if (job.attention == Attention::flash && scenario.cluster.device.platform == Platform::cuda) {
+    return is_all_wide || widens_layers;
+  }
+  return widens_layers && !is_all_wide &&
+         (job.tuning == Tuning::freeze || (has_pictures(scenario.media) && job.frozen.tower != job.frozen.projector));
+}
+
+void add_collator_hazards(Scenario& scenario) {
+  const Job& job = scenario.job;
+  const ModelSpec& model = scenario.model;
+  const bool has_3d_positions = model.vision && model.vision->frames > 1;
+  const bool is_flattened =
+      job.separates_packed && job.attention == Attention::flash && job.recipe.flattens_packed_rows;
+  if (job.is<Supervised>() && job.packs && !job.megatron() && !has_3d_positions && !is_flattened &&
+      Release(scenario.stack).packs_positions() && job.cutoff % job.recipe.padding_multiple != 0) {
+    scenario.hazards.push_back(
+        {kPacking,
+         fmt::format(
+             "the collator pads a packed row and not its positions, so the first step fails; set cutoff_len: {}",
+             round_up(job.cutoff, job.recipe.padding_multiple))});
+  }
+  // transformers' modeling_qwen3_vl.py, compute_3d_position_ids. Only Qwen2.5-VL does without the token types.
+  if (job.is<Kto>() && has_3d_positions && has_pictures(scenario.media) && model.family->type != "qwen2_5_vl" &&
+      scenario.stack.is_at_least("transformers", {5, 4})) {
+    scenario.hazards.push_back({"kto_with_pictures",
+                                "KTO passes this model neither positions nor mm_token_type_ids, without which it "
+                                "stops; use a transformers before 5.4"});
+  }
+}
+
 }  // namespace
+
+void mend_hazard(const std::string& id, Sources& sources) {
+  if (id == kPrecision) sources.train.set(sources.hardware.device.has_bf16 ? "bf16" : "fp16", true);
+  if (id != kPacking) return;
+  const Job job = resolve(sources).job;
+  sources.train.set("cutoff_len", round_up(job.cutoff, job.recipe.padding_multiple));
+}
 
 void add_hazards(const Sources& sources, Scenario& scenario) {
   const Job& job = scenario.job;
@@ -66,6 +118,12 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
   const bool freezes_layers = job.tuning == Tuning::lora ||
                               (job.tuning == Tuning::freeze && std::ranges::count(job.freeze.modules, "all") == 0);
   add_back_end_hazards(sources, freezes_layers, scenario);
+  add_collator_hazards(scenario);
+  if (lacks_precision(scenario)) {
+    scenario.hazards.push_back({kPrecision,
+                                "without bf16 or fp16, float32 tensors meet layers or kernels that take only 16 bits, "
+                                "so the first step fails; set one of them to true"});
+  }
 
   // Liger's transformers/monkey_patch.py, apply_liger_kernel_to_qwen3_5.
   if (model.liger.cross_entropy && model.delta_rule() != nullptr && model.vision &&

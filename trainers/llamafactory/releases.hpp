@@ -43,6 +43,8 @@ struct Release {
   // position ids' three axes.
   bool patches_delta_rule() const { return since({0, 9, 5}); }
 
+  // data/processor/supervised.py, PackedSupervisedDatasetProcessor: a packed row comes with its position ids.
+  bool packs_positions() const { return since({0, 9, 3}); }
   // data/collator.py, SFTDataCollatorWith4DAttentionMask._unpad_packed_features.
   bool flattens_neat_packing() const { return since({0, 9, 5}); }
   // train/dpo/trainer.py, CustomDPOTrainer.concatenated_forward: it takes the labels out of the batch.

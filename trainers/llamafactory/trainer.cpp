@@ -13,6 +13,7 @@
 #include "trainers/common/schedule.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/llamafactory/adapter.hpp"
+#include "trainers/llamafactory/hazards.hpp"
 #include "trainers/llamafactory/job.hpp"
 #include "trainers/llamafactory/keys.hpp"
 #include "trainers/llamafactory/launch.hpp"
@@ -62,6 +63,7 @@ class LlamaFactory final : public TransformersTrainer {
   Sources apply(Sources sources, const Settings& settings) const override {
     if (settings.megatron_switches) move_to_megatron(sources, *settings.megatron_switches);
     if (settings.layout) set_layout(sources, *settings.layout);
+    mend_hazard(settings.mended_hazard, sources);
     // Saved tokens would be taken as they are, whatever the cutoff.
     if (settings.cutoff && Fields(sources.train).has("tokenized_path")) {
       sources.train.erase("tokenized_path");

@@ -39,9 +39,16 @@ class Fsdp2 final : public FsdpEngine {
     const bool comes_from_host = job.recipe.loads_on_host && !config.fills_from_rank0;
     std::vector<Tensor> replaced;  // accelerate holds the state dict, and FSDP its first shards, until set-up ends
     for (const Parameter* parameter : model.all()) replaced.push_back(parameter->tensor.detach());
+    std::vector<Tensor> filled(model.all().size());  // in the state dict's order
+    for (const Parameter* parameter : model.all()) {
+      if (config.fills_from_rank0) filled[parameter->index()] = make_shard(*parameter);
+    }
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       if (comes_from_host) move_to_device(units_[unit]);
-      for (const Parameter* parameter : units_[unit].parameters) groups_[unit].shards.push_back(make_shard(*parameter));
+      for (const Parameter* parameter : units_[unit].parameters) {
+        const Tensor shard = std::exchange(filled[parameter->index()], {});
+        groups_[unit].shards.push_back(shard ? shard : make_shard(*parameter));
+      }
       if (!comes_from_host) continue;
       if (unit == root()) replaced.push_back(model.all().back()->tensor.detach());  // A loop's variable still holds it.
       for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.drop_data();

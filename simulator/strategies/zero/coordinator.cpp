@@ -155,7 +155,10 @@ void Coordinator::follow_trace(const Module& module) {
     calls_.clear();
     order_.clear();
     numel_before_ = {0};
-    for (State& known : states_) known.steps.clear();
+    for (State& known : states_) {
+      known.steps.clear();
+      if (runtime().behaviour.stage3_forgets_decisions) known.decisions.clear();
+    }
     settle_prefetches();
   }
 }
