@@ -223,6 +223,13 @@ def test_a_packed_length_has_to_be_a_multiple_of_8(memplan):
     assert (plan["changes"], plan["report"]["verdict"]) == ({"cutoff_len": 1008}, "fits")
 
 
+def test_a_plan_does_not_drop_neftune_to_mend_a_reward_model(memplan):
+    job = [write_job(memplan, "Qwen3-0.6B", stage="rm", neftune_noise_alpha=5), *H200]
+    assert "neftune_with_value_head" in warning_ids(memplan.json("check", *job))
+    assert memplan.json("plan", *job)["plans"] == []
+    assert "no change that ends the crash" in memplan.run("plan", *job).stdout
+
+
 def test_an_old_name_on_assumed_versions_is_a_warning(memplan):
     report = memplan.json("check", write_job(memplan, evaluation_strategy="no"), *H200)
     assert (report["verdict"], warning_ids(report)) == ("fits", ["key_not_in_version"])

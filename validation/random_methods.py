@@ -70,6 +70,8 @@ def draw_methods(draw: random.Random, case: Case) -> None:
         if has_experts(config) and stack_name(case) == "newest":
             train["lora_target"] = "o_proj"  # adapters on stacked experts are refused
         draw_adapters(draw, case)
+        if train["stage"] == "rm":
+            train.pop("neftune_noise_alpha", None)  # the value head's wrapper hides a PEFT model's embeddings
         if config["model_type"] == "deepseek_v2" and train.get("quantization_bit"):
             train["quantization_bit"] = 8  # the model reads its router's packed weight as a matrix
     elif train["stage"] == "rm" and case["stack"]["deepspeed"].startswith("0.20"):

@@ -90,6 +90,10 @@ std::string no_plan(const Planning& planning) {
                 grouped(nearest->scenario.tokens.value_or(job.cutoff)), in_short(job)) +
            shortfall_as_text(*nearest);
   }
+  const auto crashes = [](const Hazard& hazard) { return hazard.severity == Severity::crash; };
+  if (!planning.nearest && std::ranges::any_of(hazards_of(planning.given), crashes)) {
+    return text + "hint: memplan found no change that ends the crash; correct it, and plan again\n";
+  }
   return text + (planning.fewest_devices
                      ? more_devices(planning)
                      : "hint: more of these devices would not help; try larger ones, more RAM, or --allow\n");

@@ -119,6 +119,12 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
                               (job.tuning == Tuning::freeze && std::ranges::count(job.freeze.modules, "all") == 0);
   add_back_end_hazards(sources, freezes_layers, scenario);
   add_collator_hazards(scenario);
+  // model/patcher.py, patch_valuehead_model, finds no embeddings in a PEFT model.
+  if (job.is<RewardModelling>() && job.tuning == Tuning::lora && job.adds_embedding_noise) {
+    scenario.hazards.push_back({"neftune_with_value_head",
+                                "NEFTune cannot find the embeddings of a reward model with adapters, so the trainer "
+                                "stops as it starts; set neftune_noise_alpha: null"});
+  }
   if (lacks_precision(scenario)) {
     scenario.hazards.push_back({kPrecision,
                                 "without bf16 or fp16, float32 tensors meet layers or kernels that take only 16 bits, "

@@ -273,8 +273,8 @@ class Fsdp1 final : public FsdpEngine {
     }
     finished_.push_back(unit);
     if (config_.group == 1 || (unit != root() && config_.reshards_after_forward)) release(flat);
-    // The root stays gathered, but its parameters view the shard again.
-    if (config_.group > 1 && config_.reshards_after_forward) flat.viewed_copy = {};
+    // Even a unit that stays gathered views its shard again, unless it expects a backward pass that needs no gather.
+    if (config_.group > 1 && (config_.reshards_after_forward || !runtime().grad_enabled)) flat.viewed_copy = {};
     flat.is_prefetched = false;
     show_dtype(unit, flat.shard.dtype());
     if (!runtime().grad_enabled) return;
