@@ -142,6 +142,8 @@ def size_card(job: Job, draw: random.Random) -> float:
 def length_faults(job: Job, card: float, longest: int, draw: random.Random) -> Iterator[str]:
     """Only a length near the limit is at risk, so most of those drawn are."""
     shorter = [draw.randint(max(2, int(longest * share)), longest) for share in SHORTER_FROM_SHARES]
+    if job.case["train"].get("packing") and job.case["train"].get("stage") == "sft":
+        shorter = [max(8, tokens - tokens % 8) for tokens in shorter]  # LLaMA-Factory crashes at any other
     for tokens in [longest, *shorter]:
         if (verdict := job.check(tokens, "--device-memory", card)["verdict"]) != "fits":
             yield f"length: max_tokens is {longest}, and a cutoff of {tokens} is {verdict}"

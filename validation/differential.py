@@ -42,13 +42,16 @@ def as_used(case: Case, reading: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(folder: Path, *arguments: str) -> dict[str, Any] | None:
-    """None if memplan refuses the input, or says that it crashes."""
+    """None if memplan refuses the input."""
     command = [str(MEMPLAN), "check", "--json", "--device", "a100-80gb", "--stack", STACK, *arguments]
     run = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=folder)
     if run.returncode not in (0, 1, 2):
         raise RuntimeError(f"memplan ended with status {run.returncode} in {folder}")
-    report = json.loads(run.stdout) if run.returncode < 2 else None
-    return report if report and report["verdict"] != "crash" else None
+    return dict(json.loads(run.stdout)) if run.returncode < 2 else None
+
+
+def runs(report: dict[str, Any] | None) -> bool:
+    return report is not None and report["verdict"] != "crash"
 
 
 def check_plainly(case: Case, folder: Path) -> dict[str, Any] | None:
@@ -66,12 +69,14 @@ def judge(case: Case, folder: Path) -> str:
     write_files(case, folder)
     own = check(folder, "--", case["line"] + " ")
     if "error" in case["real"]:
-        return f"accepted, where the real stack says {case['real']['error']}" if own else "refused by both"
+        return f"accepted, where the real stack says {case['real']['error']}" if runs(own) else "refused by both"
     if not own:
         return "refused by memplan"
     if any(warning["id"] == "training_assumed" for warning in own["warnings"]):
         case = case | {"real": case["real"] | {"settings": case["real"]["settings"] | {"do_train": True}}}
     plain = check_plainly(case, folder)
+    if not runs(own) and (not plain or runs(plain)):
+        return "refused by memplan"  # it is the input that memplan says would crash, and not the job
     if not plain:
         return f"accepted, where the real stack reads {case['real']}, which does not run"
     if own["devices"] != case["real"]["ranks"]:

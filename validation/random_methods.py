@@ -101,6 +101,7 @@ def draw_methods(draw: random.Random, case: Case) -> None:
             case["kernels"] = LINEAR_ATTENTION_KERNELS
         if train.get("freeze_trainable_modules") == "self_attn":
             train["freeze_trainable_modules"] = "linear_attn"  # LLaMA-Factory knows only the first layers' names
+            train["freeze_trainable_layers"] *= 2  # a lone layer may be one that has no such module
     if "moe" in config["model_type"] and draw.random() < 0.2:
         train["moe_aux_loss_coef"] = 0.01
 

@@ -38,6 +38,8 @@ std::vector<std::vector<BatchShape>> steps_to_run(const Job& job, const Workload
   const Count first = job.zero_stage() == 3 ? 2 : 1;  // ZeRO-3 keeps for good what it decides in its second micro-step
   std::vector steps(workload.eval ? 3 : 2, step(distinct_micro_steps(job)));
   steps.front() = step(first);
+  // An evaluation can upset its trace, which it then follows, records, decides on and uses in one micro-step each.
+  if (workload.eval && job.zero_stage() == 3) steps.back() = step(std::min<Count>(job.accumulation, 4));
   return steps;
 }
 

@@ -11,6 +11,7 @@
 #include "trainers/common/environment.hpp"
 #include "trainers/common/start_hazards.hpp"
 #include "trainers/llamafactory/keys.hpp"
+#include "trainers/llamafactory/media.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
 namespace memplan::llamafactory {
@@ -85,9 +86,7 @@ void add_collator_hazards(Scenario& scenario) {
              "the collator pads a packed row and not its positions, so the first step fails; set cutoff_len: {}",
              round_up(job.cutoff, job.recipe.padding_multiple))});
   }
-  // transformers' modeling_qwen3_vl.py, compute_3d_position_ids. Only Qwen2.5-VL does without the token types.
-  if (job.is<Kto>() && has_3d_positions && has_pictures(scenario.media) && model.family->type != "qwen2_5_vl" &&
-      scenario.stack.is_at_least("transformers", {5, 4})) {
+  if (job.is<Kto>() && has_pictures(scenario.media) && needs_token_types(model, scenario.stack)) {
     scenario.hazards.push_back({"kto_with_pictures",
                                 "KTO passes this model neither positions nor mm_token_type_ids, without which it "
                                 "stops; use a transformers before 5.4"});

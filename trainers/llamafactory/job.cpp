@@ -23,10 +23,10 @@ Freeze read_freeze(const Fields& train, const ModelSpec& model) {
 
 // Mirrors model/model_utils/moe.py, configure_moe, which names the model types one by one.
 bool adds_balancing_loss(const Fields& train, const Sources& sources) {
-  const std::string_view type = sources.model->family->type;
-  const bool is_long_known = type == "mixtral" || type == "qwen2_moe";
+  const std::string_view experts = sources.model->names.experts_class;
+  const bool is_long_known = experts == "MixtralSparseMoeBlock" || experts == "Qwen2MoeSparseMoeBlock";
   if (Release(sources.stack).always_balances_experts()) return is_long_known;
-  return train.is_active("moe_aux_loss_coef") && (is_long_known || type == "qwen3_moe" || type == "olmoe");
+  return train.is_active("moe_aux_loss_coef") && (is_long_known || experts == "Qwen3MoeSparseMoeBlock");
 }
 
 void read_kernels(const Fields& train, const Sources& sources, Job& job, Warnings& warnings) {

@@ -27,6 +27,12 @@ bool takes_pictures(const Sources& sources) {
   return sources.model->vision && train.text("stage") != "pt" && !has_text_template(train);
 }
 
+// transformers' modeling_qwen3_vl.py, compute_3d_position_ids. Of Qwen's models, only Qwen2.5-VL does without them.
+bool needs_token_types(const ModelSpec& model, const Stack& stack) {
+  return model.vision && model.vision->frames > 1 && model.family->type != "qwen2_5_vl" &&
+         stack.is_at_least("transformers", {5, 4});
+}
+
 Media read_media(const Sources& sources, const Job& job) {
   const Fields train(sources.train);
   const ModelSpec& model = *sources.model;

@@ -12,6 +12,9 @@ PictureLimits read_picture_limits(const Fields& train);
 
 bool takes_pictures(const Sources& sources);
 
+// Whether the model cannot place pictures without `mm_token_type_ids`.
+bool needs_token_types(const ModelSpec& model, const Stack& stack);
+
 Media read_media(const Sources& sources, const Job& job);
 
 }  // namespace memplan::llamafactory
