@@ -26,6 +26,7 @@ SHORTER_FROM_SHARES = (0.97, 0.9, 0.75, 0.75, 0)  # of max_tokens: where each sh
 PIXELS_OF_TOKEN_SIDE = 28
 SHARE_WITH_DATASET = 0.25
 SHARE_PLANNED = 0.1
+JOBS_PER_PROGRESS_LINE = 100
 STACK = {name: version for name, version in TRL_STACK.items() if name != "trl"} | {"llamafactory": "0.9.5"}
 WHOLE_MODELS = ["Qwen2.5-1.5B", "Qwen2.5-3B", "Qwen2.5-7B", "Qwen3-4B", "Qwen3-8B", "Llama-3.1-8B", "Llama-2-7b"]
 CARDS = ["rtx-4090", "a100-40gb", "l40s", "a100-80gb", "h100-sxm", "ascend-910b1", "ascend-910b3"]
@@ -233,6 +234,8 @@ def main() -> int:
         faults.update({fault.partition(":")[0] for fault in outcome.faults})
         for fault in outcome.faults:
             print(f"job {number}: {fault}", flush=True)
+        if (number + 1) % JOBS_PER_PROGRESS_LINE == 0:
+            print(f"{number + 1} jobs tried", file=sys.stderr, flush=True)
     print(f"seed {options.seed}, {options.jobs} jobs: {dict(kinds)}; jobs by fault: {dict(faults)}")
     return int(bool(faults))
 

@@ -17,6 +17,7 @@ from validation.cases import Case, is_trl, write_job
 from validation.launch_script import FIRST_NODE
 
 CARDS = 8
+SCALAR_BYTES = 2**16  # for the scalars and rotary frequencies, 512 bytes each, that memplan leaves to its margin
 
 
 class Planned(NamedTuple):
@@ -53,14 +54,16 @@ def trace_launch(planned: Planned) -> dict[str, Any]:
 
 
 def share_used(planned: Planned) -> float:
-    """The traced peak, of the memory that the plan says it needs."""
+    """The traced peak, of what the plan says that its tensors need."""
     try:
         traced = trace_launch(planned)
     except stack.StackError as error:
         print(f"FAIL {planned.case['id']}: {error}", flush=True)
         return float("inf")
-    share = max(traced["phase_peak_bytes"].values()) / planned.plan["report"]["peak"]["allocated_bytes"]
-    print(f"{'ok  ' if share <= 1 else 'MISS'} {planned.case['id']}: {share:.2%}, {planned.stage}", flush=True)
+    peak, needed = max(traced["phase_peak_bytes"].values()), planned.plan["report"]["peak"]["allocated_bytes"]
+    share = peak / (needed + SCALAR_BYTES)
+    figures = f"{share:.2%}, {peak - needed:+,} bytes, {planned.stage}"
+    print(f"{'ok  ' if share <= 1 else 'MISS'} {planned.case['id']}: {figures}", flush=True)
     return float(share)
 
 

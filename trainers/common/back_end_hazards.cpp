@@ -10,6 +10,7 @@
 #include "support/fields.hpp"
 #include "support/text.hpp"
 #include "trainers/common/fsdp.hpp"
+#include "trainers/common/start_hazards.hpp"
 
 namespace memplan {
 namespace {
@@ -117,13 +118,9 @@ bool trains_unused_head(const Scenario& scenario) {
          (job.tuning == Tuning::full ? !job.frozen.language_model : names_head(job.freeze.extra_modules));
 }
 
-// transformers 5 makes DeepSeek-V2's router a linear layer, and reads its weight past any adapter
-// (modeling_deepseek_v2.py, DeepseekV2Moe.forward).
 bool adapts_unused_router(const Scenario& scenario) {
-  const ExpertsSpec* experts = scenario.model.experts();
   const std::vector<std::string>& targets = scenario.job.lora.targets;
-  return experts != nullptr && experts->router == ExpertsSpec::Router::fp32_linear &&
-         scenario.stack.behaviour.experts != ExpertsAre::looped_over_modules && scenario.job.tuning == Tuning::lora &&
+  return reads_router_weight_directly(scenario) && scenario.job.tuning == Tuning::lora &&
          (targets.empty() || std::ranges::count(targets, "gate") > 0);
 }
 

@@ -59,6 +59,12 @@ Version oldest_release_for(const Document& train, const KeyTable& keys, const st
   return oldest;
 }
 
+bool reads_router_weight_directly(const Scenario& scenario) {
+  const ExpertsSpec* experts = scenario.model.experts();
+  return experts != nullptr && experts->router == ExpertsSpec::Router::fp32_linear &&
+         scenario.stack.behaviour.experts != ExpertsAre::looped_over_modules;
+}
+
 void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& scenario) {
   const Stack& stack = sources.stack;
   if (!scenario.job.is<Chat>() && !is_enabled(sources.environment, "ALLOW_EXTRA_ARGS")) {
@@ -87,11 +93,7 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
          fmt::format("transformers {} has no {} models, which came in {}", stack.versions.at("transformers"),
                      family.type, fmt::join(family.first_release, "."))});
   }
-  // transformers' modeling_deepseek_v2.py, DeepseekV2Moe.forward, reads the router's weight without calling it.
-  if (const ExpertsSpec* experts = scenario.model.experts();
-      experts && experts->router == ExpertsSpec::Router::fp32_linear &&
-      stack.behaviour.experts != ExpertsAre::looped_over_modules &&
-      scenario.model.quantization.method == Quantization::Method::bnb4) {
+  if (reads_router_weight_directly(scenario) && scenario.model.quantization.method == Quantization::Method::bnb4) {
     scenario.hazards.push_back({"model_cannot_load",
                                 "transformers 5 packs this model's routers into 4 bits, and then reads them as "
                                 "matrices; use transformers 4.57.1"});

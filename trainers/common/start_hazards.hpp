@@ -9,6 +9,10 @@
 
 namespace memplan {
 
+// transformers 5 makes DeepSeek-V2's router a linear layer, and reads its weight past any adapter or quantization
+// (modeling_deepseek_v2.py, DeepseekV2Moe.forward).
+bool reads_router_weight_directly(const Scenario& scenario);
+
 // What stops any trainer as it starts: a key, a model or a package that its versions lack.
 void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& scenario);
 

@@ -76,9 +76,7 @@ void add_collator_hazards(Scenario& scenario) {
   const Job& job = scenario.job;
   const ModelSpec& model = scenario.model;
   const bool has_3d_positions = model.vision && model.vision->frames > 1;
-  const bool is_flattened =
-      job.separates_packed && job.attention == Attention::flash && job.recipe.flattens_packed_rows;
-  if (job.is<Supervised>() && job.packs && !job.megatron() && !has_3d_positions && !is_flattened &&
+  if (job.is<Supervised>() && job.packs && !job.megatron() && !has_3d_positions && !job.recipe.flattens_packed_rows &&
       Release(scenario.stack).packs_positions() && job.cutoff % job.recipe.padding_multiple != 0) {
     scenario.hazards.push_back(
         {kPacking,

@@ -75,7 +75,8 @@ Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, c
       .padding_multiple = padding_multiple(job),
       // data/collator.py, SFTDataCollatorWith4DAttentionMask.__call__.
       .input_dtype = job.is<Supervised>() ? model.quantization.compute_dtype : DType::fp32,
-      .flattens_packed_rows = release.flattens_neat_packing(),
+      .flattens_packed_rows =
+          job.separates_packed && job.attention == Attention::flash && release.flattens_neat_packing(),
       .loss = loss_of(job.objective, release),
   };
 }

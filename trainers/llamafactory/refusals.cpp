@@ -58,9 +58,7 @@ void refuse_for_chat(const Fields& train, const Scenario& scenario) {
 
 void refuse_for_batches(const Fields& train, const Scenario& scenario) {
   const Job& job = scenario.job;
-  const bool is_flattened =
-      job.separates_packed && job.attention == Attention::flash && job.recipe.flattens_packed_rows;
-  if (is_flattened && std::max(job.batch, job.eval_batch.value_or(1)) > 1) {
+  if (job.recipe.flattens_packed_rows && std::max(job.batch, job.eval_batch.value_or(1)) > 1) {
     train.fail(job.batch > 1 ? "per_device_train_batch_size" : "per_device_eval_batch_size",
                "LLaMA-Factory takes one row at a time with neat_packing and fa2; set it to 1");
   }
