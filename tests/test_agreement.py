@@ -52,6 +52,11 @@ def test_every_shorter_length_fits_under_fsdp2(memplan):
     assert not_fitting(memplan, job, range(longest, longest * 3 // 4, -256)) == []
 
 
+def test_a_chat_whose_mask_is_not_aligned_fits_below_max_tokens():
+    """Its sliding window brings in a mask, and the peak is in attention."""
+    assert agreement.try_job(77, 700) == ("the card binds", [])
+
+
 def test_a_packed_job_fits_at_shorter_cutoffs(memplan):
     job = [*SMALL, "packing=true", "disable_gradient_checkpointing=true", "--device", "a100-80gb"]
     longest = memplan.json("check", *job)["max_tokens"]

@@ -128,6 +128,8 @@ def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transform
     [
         ([LORA, "model_name_or_path=Llama-3.2-1B"], {"sharding_strategy": "NO_SHARD"}, "fsdp_original_parameters"),
         ([*SMALL, "model_name_or_path=Qwen3-0.6B"], {"auto_wrap_policy": "NO_WRAP"}, "fsdp_reentrant_checkpoints"),
+        ([*SMALL, "model_name_or_path=Qwen3-0.6B", "stage=kto"], {}, "fsdp_kto_checkpoints"),
+        ([*SMALL, "model_name_or_path=Qwen3-0.6B", "stage=kto", "use_unsloth_gc=true"], {}, "fsdp_kto_checkpoints"),
         (
             [
                 *SMALL,

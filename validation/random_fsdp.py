@@ -27,8 +27,6 @@ def draw_settings(draw: random.Random, train: dict[str, Any]) -> dict[str, Any]:
     settings["backward_prefetch"] = draw.choice(["BACKWARD_PRE", "BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"])
     settings["forward_prefetch"] = draw.random() < 0.3
     settings["use_orig_params"] = draw.random() < 0.7
-    if train["finetuning_type"] == "lora" and train["stage"] in ("dpo", "kto"):
-        train |= {"stage": "dpo", "pref_loss": "simpo"}  # turning the adapters off upsets FSDP 1's hooks
     return settings
 
 
@@ -64,10 +62,12 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
     is_lora = train["finetuning_type"] == "lora"
     if is_lora and settings["sharding_strategy"] == "NO_SHARD" and config.get("tie_word_embeddings", True):
         settings["use_orig_params"] = False  # FSDP fails on a frozen weight that is tied
-    if not is_lora and settings["auto_wrap_policy"] == "NO_WRAP":
+    is_unwrapped = settings["auto_wrap_policy"] == "NO_WRAP"
+    if not is_lora and is_unwrapped:
         settings["use_orig_params"] |= "vision_config" in config  # the model asks its tower's parameters for a dtype
+    if not is_lora and (is_unwrapped or train["stage"] == "kto"):
         train.pop("use_unsloth_gc", None)
-        train["use_reentrant_gc"] = False  # a backward pass inside a checkpoint would shard the whole model again
+        train["use_reentrant_gc"] = False  # a backward pass inside a checkpoint would miss the gathered weights
 
 
 def suits_fsdp(case: Case) -> bool:

@@ -8,6 +8,7 @@
 
 #include "simulator/allocator/device_need.hpp"
 #include "simulator/analysis/verdict.hpp"
+#include "simulator/data/collator.hpp"
 #include "simulator/loops/training.hpp"
 
 // What a workload needs never falls as its samples grow, so there is one length at which it stops fitting, and a few
@@ -31,9 +32,11 @@ Count middle(Count low, Count high) {
   return std::llround(std::sqrt(static_cast<double>(std::max(low, high / 16)) * static_cast<double>(high)));
 }
 
-// A packed row is padded, and so gets a mask, only under a cutoff that the collator rounds up.
-bool is_worse_a_little_shorter(const Job& job, Count tokens) {
-  return job.packs && job.recipe.padding_multiple > 1 && tokens >= job.recipe.padding_multiple;
+// A packed row is padded, and so gets a mask, only under a cutoff that the collator rounds up. Where it rounds nothing,
+// the cutoff decides whether a mask is aligned.
+bool is_worse_a_little_shorter(const Scenario& scenario, Count tokens) {
+  const Count multiple = scenario.job.recipe.padding_multiple;
+  return scenario.job.packs && (multiple > 1 || may_copy_mask(scenario)) && tokens >= std::max<Count>(multiple, 2);
 }
 
 struct Point {
@@ -55,7 +58,7 @@ class Search {
   std::vector<Workload> workloads_up_to(Count tokens) const {
     const Count multiple = scenario_.job.recipe.padding_multiple;
     std::vector<Workload> workloads = worst_workloads(scenario_, tokens);
-    if (is_worse_a_little_shorter(scenario_.job, tokens)) {
+    if (is_worse_a_little_shorter(scenario_, tokens)) {
       const std::vector<Workload> padded = worst_workloads(scenario_, tokens % multiple == 0 ? tokens - 1 : tokens);
       workloads.insert(workloads.begin(), padded.begin(), padded.end());
     } else if (tokens >= multiple) {
@@ -127,7 +130,7 @@ class Search {
 Count round_length(Count tokens) { return tokens <= 0 ? 0 : round_down(tokens, grain_of(tokens)); }
 
 Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known) {
-  const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario.job, known.tokens);
+  const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario, known.tokens);
   const Count low = known.fits && covers_shorter ? known.tokens : 0;
   // A dataset's batch may fail for its evaluation, and so tells nothing of its own length.
   Count high = known.fits || scenario.data ? limit : std::min(limit, round_length(known.tokens - 1));

@@ -54,7 +54,8 @@ Count RecordBatches::position_of(const Turn& turn) const {
 }
 
 std::size_t RecordBatches::kind_of(const Turn& turn, const Load& load) const {
-  return (turn.step == first_step_ ? 6 : 0) + 2 * (2 - position_of(turn)) + (load.is_padded ? 0 : 1);
+  const Count place = (turn.step == first_step_ ? 3 : 0) + 2 - position_of(turn);
+  return 4 * place + (load.is_padded ? 0 : 2) + (load.copies_mask ? 0 : 1);
 }
 
 std::vector<Workload> RecordBatches::in_its_turn(const Turn& turn, const Load& load) const {

@@ -34,7 +34,7 @@ class RecordBatches {
   using Range = std::span<const RealBatch>;
 
   Count position_of(const Turn& turn) const;  // among the distinct micro-steps
-  // A batch's kind is whether the optimizer has its state yet, the batch's position in its step, and its padding.
+  // A batch's kind is whether the optimizer has its state yet, the batch's position in its step, and its mask.
   std::size_t kind_of(const Turn& turn, const Load& load) const;
   void find_heaviest(Range range, std::optional<RealBatch>& heaviest);
   std::optional<RealBatch> find_failure(Range range) const;
@@ -42,7 +42,7 @@ class RecordBatches {
   const Scenario& scenario_;
   Count first_step_;
   std::vector<Count> ranks_;
-  std::array<std::vector<RealBatch>, 12> records_;  // by kind
+  std::array<std::vector<RealBatch>, 24> records_;  // by kind
   std::map<Load, Bytes> peaks_;
   bool is_whole_run_ = true;
 };

@@ -107,6 +107,11 @@ bool sdpa_turns_quadratic(const Scenario& scenario) {
                                                       .drops_out = attention->dropout > 0}) == SdpaKernel::math;
 }
 
+bool may_copy_mask(const Scenario& scenario) {
+  return scenario.job.attention == Attention::sdpa && scenario.cluster.device.platform == Platform::cuda &&
+         scenario.job.recipe.padding_multiple % kEfficientMaskAlignment != 0;
+}
+
 void Load::cover(const Load& other) {
   samples = std::max(samples, other.samples);
   length = std::max(length, other.length);
@@ -114,6 +119,7 @@ void Load::cover(const Load& other) {
   images.cover(other.images);
   frames.cover(other.frames);
   is_padded = other.is_padded;
+  copies_mask = other.copies_mask;
 }
 
 bool Load::covers(const Load& other) const {
@@ -151,6 +157,7 @@ Load load_of(const Scenario& scenario, std::span<const std::uint32_t> training_r
   }
   load.length = round_up(load.length, job.recipe.padding_multiple);
   load.is_padded = load.real_tokens < load.samples * load.length;
+  load.copies_mask = may_copy_mask(scenario) && load.length % kEfficientMaskAlignment != 0;
   if (job.attention != Attention::flash) load.real_tokens = 0;
   return load;
 }

@@ -18,7 +18,10 @@ BatchShape collate_ragged(const Scenario& scenario, Count samples, Count tokens)
 bool sdpa_turns_quadratic(const Scenario& scenario);
 bool is_worse_unmasked(const Scenario& scenario);  // and batches come both with a mask and without
 
-// All that memory depends on in a batch of real rows. It grows with each figure, among batches that are padded alike.
+// SDPA copies a mask whose rows are not aligned, so a batch can need more than one that is a little longer.
+bool may_copy_mask(const Scenario& scenario);
+
+// All that memory depends on in a batch of real rows. It grows with each figure, among batches that are masked alike.
 struct Load {
   Count samples = 0;
   Count length = 0;
@@ -26,6 +29,7 @@ struct Load {
   Patches images;
   Patches frames;
   bool is_padded = false;
+  bool copies_mask = false;  // if it has one
 
   auto operator<=>(const Load&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
   void cover(const Load& other);

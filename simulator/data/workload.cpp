@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "simulator/data/collator.hpp"
 #include "simulator/strategies/model_share.hpp"
@@ -33,6 +34,10 @@ std::vector<Workload> exact_workloads(const Scenario& scenario, Count tokens) {
 
 std::vector<Workload> worst_workloads(const Scenario& scenario, Count tokens) {
   std::vector<Workload> workloads = on_each_rank(scenario, tokens, &collate_ragged);
+  // Of two neighbouring lengths, at least one is not aligned.
+  if (!scenario.job.packs && tokens > 2 && may_copy_mask(scenario)) {
+    std::ranges::copy(on_each_rank(scenario, tokens - 1, &collate_ragged), std::back_inserter(workloads));
+  }
   for (Workload& workload : workloads) workload.routes_unevenly = scenario.job.megatron() != nullptr;
   const Count unpadded = round_down(tokens, scenario.job.recipe.padding_multiple);
   if (unpadded > 0 && is_worse_unmasked(scenario)) {

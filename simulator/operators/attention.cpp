@@ -14,7 +14,6 @@ namespace {
 constexpr Count kFlashLargestHead = 256;
 constexpr Count kFlashRowTile = 128;
 constexpr Count kEfficientStatisticsTile = 32;
-constexpr Count kEfficientMaskAlignment = 8;
 constexpr Count kEfficientBiasAlignment = 16;
 constexpr Count kAscendMaskSide = 2048;
 constexpr Count kAscendStatisticsWidth = 8;

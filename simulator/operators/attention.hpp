@@ -5,6 +5,8 @@
 
 namespace memplan {
 
+constexpr Count kEfficientMaskAlignment = 8;
+
 enum class SdpaKernel { flash, efficient, math, ascend_fused };
 
 struct SdpaCase {

@@ -18,6 +18,7 @@ namespace memplan::llamafactory {
 namespace {
 
 constexpr const char* kPrecision = "precision_missing";
+constexpr const char* kKtoCheckpoints = "fsdp_kto_checkpoints";
 constexpr const char* kPacking = "packed_length_uneven";
 
 // hparams/parser.py, read_args and get_train_args.
@@ -94,6 +95,7 @@ void add_collator_hazards(Scenario& scenario) {
 }  // namespace
 
 void mend_hazard(const std::string& id, Sources& sources) {
+  if (id == kKtoCheckpoints) sources = sources.trainer->apply(sources, {.recompute = Recompute::on, .reenters = false});
   if (id == kPrecision) sources.train.set(sources.hardware.device.has_bf16 ? "bf16" : "fp16", true);
   if (id != kPacking) return;
   const Job job = resolve(sources).job;
@@ -121,6 +123,14 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
     scenario.hazards.push_back({"neftune_with_value_head",
                                 "NEFTune cannot find the embeddings of a reward model with adapters, so the trainer "
                                 "stops as it starts; set neftune_noise_alpha: null"});
+  }
+  // train/kto/trainer.py, concatenated_forward, ends with a pass under no_grad. FSDP 1 then keeps that pass's views
+  // of the weights (torch/distributed/fsdp/_flat_param.py, FlatParamHandle._use_unsharded_views).
+  if (job.is<Kto>() && job.fsdp() != nullptr && job.fsdp()->version == 1 && job.tuning != Tuning::lora &&
+      job.checkpoints && job.checkpointing != Checkpointing::non_reentrant) {
+    scenario.hazards.push_back({kKtoCheckpoints,
+                                "with KTO under FSDP 1, the gradients of reentrant checkpoints do not reach the "
+                                "shards; set use_reentrant_gc: false and use_unsloth_gc: false"});
   }
   if (lacks_precision(scenario)) {
     scenario.hazards.push_back({kPrecision,

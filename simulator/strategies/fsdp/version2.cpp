@@ -140,11 +140,15 @@ class Fsdp2 final : public FsdpEngine {
   Tensor make_shard(const Parameter& parameter) {
     const DType dtype = parameter.tensor.dtype();
     const Count numel = padded_numel(parameter) / config_.group;
-    const bool is_uneven = padded_numel(parameter) > parameter.numel();
+    const Count rows = parameter.tensor.size(0);
+    const Count short_chunks = config_.fills_from_rank0 ? config_.group - rows / ceil_div(rows, config_.group) : 0;
     const Tensor whole =
         buffer_for(parameter, "weight", Role::weights, parameter.tensor.has_data() ? 0 : parameter.numel(), dtype);
+    // Rank 0 pads each short or empty chunk before it scatters (tensor/placement_types.py, Shard._shard_tensor).
+    std::vector<Tensor> padded(short_chunks);
+    for (Tensor& chunk : padded) chunk = buffer_for(parameter, "pad", Role::weights, numel, dtype);
     const Tensor shard = buffer_for(parameter, "shard", Role::weights, numel, dtype);
-    buffer_for(parameter, "scatter", Role::weights, config_.fills_from_rank0 && is_uneven ? numel : 0, dtype);
+    padded.clear();
     largest_gather_ = std::max(largest_gather_, parameter.numel());
     return config_.offloads ? buffer_for(parameter, "shard", Role::weights, numel, dtype, Place::pinned) : shard;
   }
