@@ -52,9 +52,18 @@ def test_every_shorter_length_fits_under_fsdp2(memplan):
     assert not_fitting(memplan, job, range(longest, longest * 3 // 4, -256)) == []
 
 
-def test_a_chat_whose_mask_is_not_aligned_fits_below_max_tokens():
-    """Its sliding window brings in a mask, and the peak is in attention."""
-    assert agreement.try_job(77, 700) == ("the card binds", [])
+def test_lengths_whose_mask_is_not_aligned_fit_below_max_tokens(tmp_path):
+    """The sliding window brings in a mask, and the chat's peak is in attention."""
+    dimensions = {"num_hidden_layers": 11, "num_attention_heads": 56, "head_dim": 64, "hidden_size": 3584}
+    dimensions |= {"intermediate_size": 4224, "vocab_size": 32001}
+    dimensions |= {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 3}
+    case = {"model": "Qwen3-8B", "dimensions": dimensions, "stack": agreement.STACK, "devices": 1}
+    case |= {"device": "a100-80gb", "train": {"flash_attn": "sdpa", "infer_backend": "huggingface"}}
+    case["env"] = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    job, card = agreement.Job(case, tmp_path, agreement.MEMPLAN), ["--device-memory", 4.345]
+    longest = job.check(1024, *card)["max_tokens"]
+    verdicts = {job.check(n, *card, "--tokens", n)["verdict"] for n in range(longest - 8, longest + 1)}
+    assert verdicts == {"fits"}
 
 
 def test_a_packed_job_fits_at_shorter_cutoffs(memplan):

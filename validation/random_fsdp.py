@@ -62,6 +62,8 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
     is_lora = train["finetuning_type"] == "lora"
     if is_lora and settings["sharding_strategy"] == "NO_SHARD" and config.get("tie_word_embeddings", True):
         settings["use_orig_params"] = False  # FSDP fails on a frozen weight that is tied
+    if is_lora and train["stage"] in ("dpo", "kto") and settings["use_orig_params"]:
+        settings["forward_prefetch"] = False  # the reference's pass would leave some adapters frozen
     is_unwrapped = settings["auto_wrap_policy"] == "NO_WRAP"
     if not is_lora and is_unwrapped:
         settings["use_orig_params"] |= "vision_config" in config  # the model asks its tower's parameters for a dtype

@@ -22,6 +22,7 @@ constexpr const char* kScaler = "fsdp_fused_scaler";
 constexpr const char* kViews = "fsdp_original_parameters";
 constexpr const char* kTower = "fsdp_flattened_tower";
 constexpr const char* kReentry = "fsdp_reentrant_checkpoints";
+constexpr const char* kPrefetch = "fsdp_prefetched_adapters";
 constexpr const char* kUnitsKey = "transformer_layer_cls_to_wrap";
 
 bool names_units(const Sources& sources) {
@@ -73,6 +74,15 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
     scenario.hazards.push_back({kViews,
                                 "without sharding, FSDP 1 fails on frozen embeddings that are tied; set "
                                 "use_orig_params: false in its config"});
+  }
+  // The reference's pass prefetches adapters that it then skips. Their modules are left with views, so PEFT's
+  // `enable_adapters` misses the parameters, which stay frozen (_runtime_utils.py, _finalize_params).
+  if (fsdp.version == 1 && fsdp.keeps_original_parameters && fsdp.prefetches_forward &&
+      job.reference == Reference::adapters_off) {
+    scenario.hazards.push_back(
+        {kPrefetch,
+         "FSDP 1 prefetches adapters while they are turned off for the reference, and then fails "
+         "or skips their updates; set forward_prefetch: false in its config"});
   }
   // transformers' modeling_utils.py, ModuleUtilsMixin.dtype, needs a parameter, and FSDP has moved them all to the
   // root.
@@ -207,6 +217,7 @@ void mend_back_end_hazard(const std::string& id, Sources& sources) {
   if (id == kSearch && !needs_search(resolve(sources))) sources.train.set("ddp_find_unused_parameters", false);
   if (id == kUnused) sources.train.set("ddp_find_unused_parameters", true);
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
+  if (id == kPrefetch) set_fsdp_key("forward_prefetch", false, sources);
   if (id == kViews || id == kTower) set_fsdp_key("use_orig_params", id == kTower, sources);
   if (id == kReentry && is_set_by_trainer(sources)) {
     sources.train.set("fsdp", fmt::format("{} auto_wrap", fmt::join(Fields(sources.train).list("fsdp"), " ")));

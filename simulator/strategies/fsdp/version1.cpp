@@ -31,8 +31,10 @@ struct FlatParameter {
   bool awaits_backward = false;
   bool is_prefetched = false;
   bool has_early_views = false;
-  bool keeps_whole_views = false;  // after its forward pass (FlatParamHandle._use_sharded_flat_param)
-  std::size_t finished_as = 0;     // among the forward pass's units
+  bool keeps_whole_views = false;           // after its forward pass (FlatParamHandle._use_sharded_flat_param)
+  bool awaits_forward = false;              // to be prefetched, in this pass
+  std::optional<std::size_t> next_started;  // the unit that the first forward pass entered after this one
+  std::size_t finished_as = 0;              // among the forward pass's units
 };
 
 // Mirrors torch/distributed/fsdp/. The functions named below are in _runtime_utils.py, and FlatParamHandle is in
@@ -84,7 +86,10 @@ class Fsdp1 final : public FsdpEngine {
     initialize_lazily();
     const Scoped hooks(runtime().module_hooks, this);
     is_first_pass_ = !std::exchange(has_run_, true);
-    next_started_ = 0;
+    for (FlatParameter& flat : flats_) {  // _root_pre_forward
+      flat.awaits_forward = config_.prefetches_forward;
+      flat.is_prefetched &= !config_.prefetches_forward;
+    }
     drop_gradients();  // `zero_grad` reaches only the original parameters
     enter(root(), {});
     ModelOutput output = run_under_autocast(model_, autocast(), batch);
@@ -248,17 +253,24 @@ class Fsdp1 final : public FsdpEngine {
     runtime().spend(&Work::module_hooks, 1);
     show_dtype(unit, flat.compute_dtype);
     if (!flat.is_prefetched) gather(flat, !runtime().in_backward);  // the host runs ahead of the device
-    if (is_first_pass_ && !runtime().in_backward) started_.push_back(unit);
+    if (!runtime().in_backward) note_start(unit);
     if (!std::exchange(flat.has_early_views, false) && flat.trains && runtime().grad_enabled) make_views(unit);
-    if (config_.prefetches_forward && !is_first_pass_ && !runtime().in_backward && ++next_started_ < started_.size()) {
-      prefetch_for_forward(started_[next_started_]);
-    }
+    if (flat.next_started && !runtime().in_backward) prefetch_for_forward(*flat.next_started);
     if (flat.trains || !runtime().grad_enabled) return input;
     return add_hook(input, [this, unit] { finish_backward(unit); });
   }
 
+  // Mirrors _exec_order_utils.py, _ExecOrderData.record_pre_forward.
+  void note_start(std::size_t unit) {
+    flats_[unit].awaits_forward = false;
+    if (!is_first_pass_ || unit == last_started_ || flats_[unit].next_started) return;
+    if (last_started_ != kNoUnit) flats_[last_started_].next_started = unit;
+    last_started_ = unit;
+  }
+
   // The views are then older than the unit before, so autograd joins their gradients only after that unit's.
   void prefetch_for_forward(std::size_t unit) {
+    if (!flats_[unit].awaits_forward || flats_[unit].is_prefetched) return;
     prefetch(unit);
     flats_[unit].has_early_views = flats_[unit].trains && runtime().grad_enabled;
     if (flats_[unit].has_early_views) make_views(unit);
@@ -337,8 +349,7 @@ class Fsdp1 final : public FsdpEngine {
 
   std::vector<FlatParameter> flats_;  // by unit
   std::optional<DType> mixed_dtype_;
-  std::vector<std::size_t> started_;  // the units, as the first forward pass entered them
-  std::size_t next_started_ = 0;
+  std::size_t last_started_ = kNoUnit;
   std::vector<std::size_t> finished_;
   bool is_initialized_ = false;
   bool has_run_ = false;
