@@ -130,6 +130,11 @@ def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transform
         ([*SMALL, "model_name_or_path=Qwen3-0.6B"], {"auto_wrap_policy": "NO_WRAP"}, "fsdp_reentrant_checkpoints"),
         ([*SMALL, "model_name_or_path=Qwen3-0.6B", "stage=kto"], {}, "fsdp_kto_checkpoints"),
         ([*SMALL, "model_name_or_path=Qwen3-0.6B", "stage=kto", "use_unsloth_gc=true"], {}, "fsdp_kto_checkpoints"),
+        (
+            [LORA, "stage=dpo", "use_reentrant_gc=false"],
+            {"sharding_strategy": "SHARD_GRAD_OP"},
+            "fsdp_original_parameters",
+        ),
         ([LORA, "stage=dpo"], {"forward_prefetch": True}, "fsdp_prefetched_adapters"),
         (
             [

@@ -62,6 +62,10 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
     is_lora = train["finetuning_type"] == "lora"
     if is_lora and settings["sharding_strategy"] == "NO_SHARD" and config.get("tie_word_embeddings", True):
         settings["use_orig_params"] = False  # FSDP fails on a frozen weight that is tied
+    reenters = not train["disable_gradient_checkpointing"] and train.get("use_reentrant_gc", True)
+    stays_gathered = settings["sharding_strategy"] == "SHARD_GRAD_OP"
+    if is_lora and train["stage"] == "dpo" and stays_gathered and (not reenters or "lm_head" in train["lora_target"]):
+        settings["use_orig_params"] = False  # PEFT cannot freeze the adapters' views for the reference
     if is_lora and train["stage"] in ("dpo", "kto") and settings["use_orig_params"]:
         settings["forward_prefetch"] = False  # the reference's pass would leave some adapters frozen
     is_unwrapped = settings["auto_wrap_policy"] == "NO_WRAP"

@@ -75,6 +75,16 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
                                 "without sharding, FSDP 1 fails on frozen embeddings that are tied; set "
                                 "use_orig_params: false in its config"});
   }
+  // After a pass with gradients the adapters stay views (FlatParamHandle._use_sharded_flat_param), which PEFT cannot
+  // freeze for the reference. A reentrant checkpoint's first pass has no gradients, and neither has KTO's last.
+  const bool reenters_all = job.checkpoints && job.checkpointing != Checkpointing::non_reentrant &&
+                            std::ranges::count(job.lora.targets, scenario.model.names.head) == 0;
+  if (fsdp.version == 1 && fsdp.keeps_original_parameters && !fsdp.reshards_after_forward && fsdp.group > 1 &&
+      job.is<Dpo>() && job.reference == Reference::adapters_off && !reenters_all) {
+    scenario.hazards.push_back({kViews,
+                                "adapters that stay gathered after the forward pass cannot be turned off for the "
+                                "reference; set use_orig_params: false in FSDP's config"});
+  }
   // The reference's pass prefetches adapters that it then skips. Their modules are left with views, so PEFT's
   // `enable_adapters` misses the parameters, which stay frozen (_runtime_utils.py, _finalize_params).
   if (fsdp.version == 1 && fsdp.keeps_original_parameters && fsdp.prefetches_forward &&
