@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "model_specs/families/liger_loss.hpp"
 #include "trainers/llamafactory/job.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
@@ -100,7 +101,11 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, 
   if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;
   // With only `use_liger_kernel`, the Trainer patches the built model (transformers/trainer.py, Trainer.__init__).
   model.liger.patches_built_model = !train.flag("enable_liger_kernel");
-  if (!is_language_modelling(job.objective)) model.liger.cross_entropy = std::exchange(model.liger.loss, false);
+  if (!is_language_modelling(job.objective)) {
+    // Liger 0.4 replaces only the class in every family.
+    model.liger.cross_entropy = std::exchange(model.liger.loss, false) && takes_liger_cross_entropy(*model.family) &&
+                                scenario.stack.is_at_least("liger-kernel", {0, 5});
+  }
   return model;
 }
 
