@@ -135,6 +135,11 @@ def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transform
             {"sharding_strategy": "SHARD_GRAD_OP"},
             "fsdp_original_parameters",
         ),
+        (
+            [LORA, "model_name_or_path=Llama-3.2-1B", "lora_target=lm_head,q_proj"],
+            {"version": 2, "cpu_ram_efficient_loading": True},
+            "fsdp_setup_fails",
+        ),
         ([LORA, "stage=dpo"], {"forward_prefetch": True}, "fsdp_prefetched_adapters"),
         (
             [
@@ -148,7 +153,7 @@ def test_the_trainers_strategy_reaches_fsdp_1_only_before_5_4(memplan, transform
         ),
     ],
 )
-def test_a_plan_mends_what_stops_fsdp_1(memplan, job, settings, hazard):
+def test_a_plan_mends_what_stops_fsdp(memplan, job, settings, hazard):
     job = [*job, *A100, *launcher(memplan, **settings)]
     report = memplan.json("check", *job)
     assert (report["verdict"], hazard in warning_ids(report)) == ("crash", True)

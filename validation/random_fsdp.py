@@ -58,6 +58,8 @@ def avoid_crashes(case: Case, settings: dict[str, Any]) -> None:
     if train.get("quantization_bit") and settings["sharding_strategy"] == "SHARD_GRAD_OP":
         settings["use_orig_params"] = False  # FSDP takes the gathered 4-bit weights for changed ones
     if settings["version"] == 2:
+        if "lm_head" in train.get("lora_target", "") and config.get("tie_word_embeddings", True):
+            settings["cpu_ram_efficient_loading"] = False  # accelerate cannot tie a head that has an adapter
         return
     is_lora = train["finetuning_type"] == "lora"
     if is_lora and settings["sharding_strategy"] == "NO_SHARD" and config.get("tie_word_embeddings", True):

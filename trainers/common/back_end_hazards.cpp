@@ -117,6 +117,11 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
   if (fsdp.offloads && !stack.is_at_least("accelerate", {1, 13})) {
     stop("FSDP 2 cannot offload together with cpu_ram_efficient_loading before accelerate 1.13; use FSDP 1");
   }
+  // It ties the weights again, and PEFT's layer has no weight to set.
+  if (job.tuning == Tuning::lora && scenario.model.head.ties_embeddings &&
+      std::ranges::count(job.lora.targets, scenario.model.names.head) > 0) {
+    stop("under FSDP 2, cpu_ram_efficient_loading fails on a tied head that has an adapter; use FSDP 1");
+  }
   if (const ExpertsSpec* experts = scenario.model.experts();
       experts && experts->router == ExpertsSpec::Router::fp32_sigmoid) {
     stop("under FSDP 2, cpu_ram_efficient_loading fails on the buffer of this model's routers; use FSDP 1");

@@ -99,11 +99,17 @@ void FsdpEngine::train(const Parameter& parameter, const Tensor& shard) {
 }
 
 void FsdpEngine::step() {
-  std::vector<Tensor> stepped;
-  for (std::size_t i = 0; i < trained_.size(); ++i) {
-    if (has_gradient_[trained_for_[i]]) stepped.push_back(trained_[i]);
+  // The optimizer's groups go by name, and a flat parameter keeps only its module's.
+  const bool sees_names = config_.version == 2 || config_.keeps_original_parameters || model_.has_adapters();
+  for (const Parameters& group : sees_names ? model_.optimizer_groups() : std::vector(1, model_.trainable())) {
+    std::vector<bool> is_member(has_gradient_.size());
+    for (const Parameter* parameter : group) is_member[parameter->index()] = true;
+    std::vector<Tensor> stepped;
+    for (std::size_t i = 0; i < trained_.size(); ++i) {
+      if (is_member[trained_for_[i]] && has_gradient_[trained_for_[i]]) stepped.push_back(trained_[i]);
+    }
+    optimizer_.step(stepped);
   }
-  optimizer_.step(stepped);
 }
 
 // A whole state dict comes to rank 0's host a unit at a time, and then the optimizer's state does.
