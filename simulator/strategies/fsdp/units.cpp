@@ -99,9 +99,10 @@ void FsdpEngine::train(const Parameter& parameter, const Tensor& shard) {
 }
 
 void FsdpEngine::step() {
-  // The optimizer's groups go by name, and a flat parameter keeps only its module's.
-  const bool sees_names = config_.version == 2 || config_.keeps_original_parameters || model_.has_adapters();
-  for (const Parameters& group : sees_names ? model_.optimizer_groups() : std::vector(1, model_.trainable())) {
+  // FSDP 1's shards are all vectors, which LoRA+ puts in one group (train/trainer_utils.py,
+  // _create_loraplus_optimizer).
+  for (const Parameters& group :
+       config_.version == 2 ? model_.optimizer_groups() : std::vector(1, model_.trainable())) {
     std::vector<bool> is_member(has_gradient_.size());
     for (const Parameter* parameter : group) is_member[parameter->index()] = true;
     std::vector<Tensor> stepped;
