@@ -47,8 +47,7 @@ OutputFile picture(const char* option, const std::string& path, std::string cont
 
 Outcome run_check(const Options& options, Host& host) {
   const Sources sources = read_sources(options.request, host);
-  Report report = check(resolve(sources));
-  compare_versions(sources, report);
+  const Report report = check_across_versions(sources);
   std::vector<OutputFile> files;
   if (!options.html.empty()) {
     files.push_back(picture("--html", options.html, report_as_html(report), kPageSignature, host));

@@ -5,8 +5,11 @@
 
 #include <algorithm>
 
+#include "model_specs/hardware/overheads.hpp"
 #include "model_specs/job/trainer.hpp"
+#include "simulator/analysis/check.hpp"
 #include "simulator/analysis/known_failures.hpp"
+#include "simulator/analysis/shallow.hpp"
 #include "simulator/analysis/verdict.hpp"
 #include "support/run_all.hpp"
 
@@ -14,42 +17,71 @@ namespace memplan {
 namespace {
 
 // Naming a version turns a doubt about the job as given into a certainty, which is no difference between the versions.
-bool fits_safely(const Scenario& scenario, const std::vector<Hazard>& given) {
-  const auto is_doubt = [&](const Hazard& hazard) {
+bool is_safe_from_hazards(const Scenario& scenario, const std::vector<Hazard>& given) {
+  return std::ranges::all_of(hazards_of(scenario), [&](const Hazard& hazard) {
     return hazard.severity == Severity::doubt || std::ranges::any_of(given, [&](const Hazard& known) {
              return known.id == hazard.id && known.severity == Severity::doubt;
            });
-  };
-  return std::ranges::all_of(hazards_of(scenario), is_doubt) && try_out(scenario).fits;
+  });
+}
+
+// The first layers decide where the job is far from the limit, since only a warning rests on the answer.
+bool fits_safely(const Scenario& scenario, const std::vector<Hazard>& given) {
+  static const double kClear = assumed("clear_share_of_limit");
+  if (!is_safe_from_hazards(scenario, given)) return false;
+  if (const std::optional<ShallowPair> pair = shallow_pair(scenario)) {
+    double share = 0;
+    for (const Workload& workload : workloads_of(pair->shallow)) {
+      const RoughNeed need = rough_need(*pair, workload);
+      share =
+          std::max({share, in_gib(need.most_on_device()) / in_gib(std::max<Bytes>(room_on_device(scenario.cluster), 1)),
+                    in_gib(need.host) / in_gib(room_on_host(scenario.cluster))});
+    }
+    if (share < kClear || share > 1 / kClear) return share < 1;
+  }
+  return try_out(scenario).fits;
+}
+
+struct OtherVersion {
+  std::string words;
+  std::optional<bool> is_safe;  // Nothing is known of a job that is refused there.
+};
+
+std::vector<OtherVersion> try_other_versions(const Sources& sources, const std::vector<Hazard>& given) {
+  const std::vector<Versions> others = sources.trainer->other_versions(sources);
+  std::vector<OtherVersion> found(others.size());
+  run_each(others.size(), [&](std::size_t i) {
+    const auto& [library, version] = *others[i].begin();
+    found[i].words = version == kNotInstalled ? "without " + library : fmt::format("with {} {}", library, version);
+    try {
+      found[i].is_safe = fits_safely(resolve(edited(sources, {.versions = others[i]})), given);
+    } catch (const InputError&) {
+      return;
+    }
+  });
+  return found;
 }
 
 }  // namespace
 
-void compare_versions(const Sources& sources, Report& report) {
-  const std::vector<Versions> others = sources.trainer->other_versions(sources);
-  const std::vector<Hazard> given = hazards_of(report.scenario);
+Report check_across_versions(const Sources& sources) {
+  const Scenario scenario = resolve(sources);
+  const std::vector<Hazard> given = hazards_of(scenario);
+  Report report;
+  std::vector<OtherVersion> others;
+  run_all({[&] { report = check(scenario); }, [&] { others = try_other_versions(sources, given); }});
   // A dataset's own order may fit where the worst order, which is tried here, does not.
-  const bool is_safe = report.data ? fits_safely(resolve(sources), given) : report.verdict == Verdict::fits;
-  std::vector<std::string> differing(others.size());
-  std::vector<Task> tasks;
-  for (std::size_t i = 0; i < others.size(); ++i) {
-    tasks.emplace_back([&, i] {
-      const auto& [library, version] = *others[i].begin();
-      try {
-        if (fits_safely(resolve(edited(sources, {.versions = others[i]})), given) == is_safe) return;
-      } catch (const InputError&) {
-        return;  // Nothing is known of the job there.
-      }
-      differing[i] = version == kNotInstalled ? "without " + library : fmt::format("with {} {}", library, version);
-    });
+  const bool is_safe = report.data ? fits_safely(scenario, given) : report.verdict == Verdict::fits;
+  std::vector<std::string> differing;
+  for (const OtherVersion& other : others) {
+    if (other.is_safe == !is_safe) differing.push_back(other.words);
   }
-  run_all(tasks);
-  std::erase(differing, "");
-  if (differing.empty()) return;
+  if (differing.empty()) return report;
   report.scenario.warnings.push_back(
       {"verdict_depends_on_versions",
        fmt::format("the verdict depends on the versions: the job {} {}", is_safe ? "would not safely run" : "would fit",
                    fmt::join(differing, ", or "))});
+  return report;
 }
 
 }  // namespace memplan

@@ -5,8 +5,8 @@
 
 namespace memplan {
 
-// Adds one warning if the job would be safe on another release that its trainer accepts and is not on its own, or the
-// other way round.
-void compare_versions(const Sources& sources, Report& report);
+// Checks the job, and adds one warning if the job would be safe on another release that its trainer accepts and is not
+// on its own, or the other way round.
+Report check_across_versions(const Sources& sources);
 
 }  // namespace memplan

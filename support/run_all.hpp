@@ -12,6 +12,10 @@ using Task = std::function<void()>;
 // on.
 void run_all(const std::vector<Task>& tasks);
 
+// Calls `task` with each index below `count`, on as many threads as are allowed. Those threads are shared out among the
+// calls that run at once. If several throw, the one with the lowest index is thrown on.
+void run_each(std::size_t count, const std::function<void(std::size_t)>& task);
+
 // How many tasks are worth running at once. It is 1 outside an `AllowThreads`.
 std::size_t thread_count();
 

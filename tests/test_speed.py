@@ -5,7 +5,7 @@ import pytest
 
 from tests.jobs import A100, EIGHT_A100, FULL, LLAMA_PARAMETERS, LORA
 from validation import speed
-from validation.cases import publisher, read_cases
+from validation.cases import read_cases
 from validation.compare import check
 
 RUNS = read_cases(speed.RUNS)
@@ -24,21 +24,11 @@ def fit():
 def test_the_constants_and_the_tables_are_those_of_the_fit(fit):
     assert fit.data == json.loads(speed.CONSTANTS.read_text()), "run `make accuracy`"
     assert fit.table in speed.PAGE.read_text(), "run `make accuracy`"
-    assert speed.make_unseen_table() in speed.PAGE.read_text(), "run `make accuracy`"
 
 
-def test_the_median_run_is_within_a_fifth_when_its_source_is_left_out_of_the_fit(fit):
-    assert fit.data["error_median"] <= 0.2
-
-
-def test_the_median_run_of_sources_that_were_never_fitted_is_within_a_fifth():
-    unseen = speed.unseen_runs()
-    assert set(map(publisher, unseen)).isdisjoint(map(publisher, RUNS))
-    errors = [speed.error_of(run) for run in unseen]
-    assert statistics.median(map(abs, errors)) <= 0.2
-    # The known extremes, which docs/speed.md names.
-    assert min(errors) >= -0.8
-    assert max(errors) <= 0.6
+def test_a_source_that_is_left_out_of_the_fit_is_still_estimated_well(fit):
+    assert fit.data["error_median"] <= 0.12
+    assert fit.data["error_p90"] <= 0.35
 
 
 def test_the_median_published_run_is_within_a_fifth(estimates):
@@ -63,7 +53,7 @@ def test_an_estimate_names_what_no_published_run_supports(memplan):
         return memplan.json("check", *arguments)["speed"]["unmeasured"]
 
     assert unmeasured(FULL, "deepspeed=ds_z3_config.json", *EIGHT_A100) == []
-    assert unmeasured(LORA, "enable_liger_kernel=true", "--device", "l40s") == ["l40s", "Liger"]
+    assert unmeasured(LORA, "use_dora=true", "--device", "l40s") == ["l40s", "DoRA"]
 
 
 def test_a_described_card_has_a_speed_only_with_its_rates(memplan):

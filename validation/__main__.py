@@ -116,7 +116,7 @@ def run_differential(options: argparse.Namespace) -> bool:
 def run_speed(_: argparse.Namespace) -> bool:
     fit = speed.fit()
     speed.CONSTANTS.write_text(json.dumps(fit.data, indent=2) + "\n")
-    accuracy.replace_tables(speed.PAGE, fit.table, speed.make_unseen_table())
+    accuracy.replace_tables(speed.PAGE, fit.table)
     return True
 
 

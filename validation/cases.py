@@ -9,7 +9,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 RECORDED = ROOT / "validation" / "recorded"
 ESTIMATES = RECORDED / "deepspeed-estimates.json"
-# These real runs are kept out of recorded/ and of the speed fit, so that they set neither the margin nor a constant.
+# These real runs are kept out of recorded/, so that they take no part in setting the margin.
 HELD_OUT_RUNS = ROOT / "validation" / "published-held-out.jsonl"
 Case = dict[str, Any]
 

@@ -16,7 +16,7 @@ void dump(const Recording& recording) {
   for (const Event& event : recording.events) {
     if (event.kind == Event::Kind::phase) fmt::print("m\t0\t0\t{}\n", name_of(static_cast<Phase>(event.id)));
     if (event.kind == Event::Kind::step_end) fmt::print("m\t0\t0\tstep_end\n");
-    if (event.place != Place::device || event.is_workspace || event.sign() == 0) continue;
+    if (event.place != Place::device || event.sign() == 0 || recording.is_workspace(event)) continue;
     const Origin& origin = recording.origins[event.id];
     fmt::print("{}\t{}\t{}\t{} {}[{}] {}\n", event.sign() > 0 ? 'a' : 'f', event.id, event.bytes, origin.op,
                name_of(origin.dtype), fmt::join(origin.shape, ", "),

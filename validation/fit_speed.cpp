@@ -26,11 +26,18 @@ namespace {
 constexpr SpeedConstants kPrior = {.matmul_share = 0.9,
                                    .attention_share = 0.7,
                                    .memory_share = 0.8,
+                                   .cached_share = 0.35,
                                    .link_share = 0.7,
-                                   .launch_seconds = 2e-5,
-                                   .module_hook_seconds = 1e-4,
-                                   .network_bytes_per_second = 2.5e10,
-                                   .host_updates_per_second = 1e9};
+                                   .pcie_share = 0.4,
+                                   .network_share = 0.5,
+                                   .kernel_seconds = 2e-06,
+                                   .dequantized_bytes = 2,
+                                   .launch_seconds = 2e-05,
+                                   .module_hook_seconds = 0.0001,
+                                   .parameter_hook_seconds = 0.0001,
+                                   .shard_view_seconds = 5e-06,
+                                   .dequantization_seconds = 5e-05,
+                                   .host_update_bytes_per_second = 4e+09};
 constexpr double kPriorWeight = 0.1;  // a constant that is off by a factor of e costs what a source off by 10% does
 constexpr int kMostEvaluations = 100'000;  // Eigen's default of 400 also counts those of the numerical derivatives.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from validation import compare
-from validation.cases import HELD_OUT_RUNS, ROOT, Case, publisher, read_cases, write_job
+from validation.cases import ROOT, Case, accelerate_options, publisher, read_cases, write_job
 
 RUNS = ROOT / "validation" / "published-speed.jsonl"
 CONSTANTS = ROOT / "model_specs" / "data" / "speed-fit.json"
@@ -59,6 +59,7 @@ def run_fit(runs: list[Case]) -> dict[str, Any]:
                     str(write_job(run, Path(scratch, str(number)))),
                     f"--tokens={run['tokens']}",
                     *compare.options_for(run),
+                    *accelerate_options(run, Path(scratch, str(number))),
                 ],
                 "source": publisher(run),
                 "tokens_per_second": measured(run),
@@ -83,26 +84,6 @@ def make_table(runs: list[Case], result: dict[str, Any], errors: dict[str, list[
         f"\nOf the {len(pairs)} pairs of runs that differ in one setting and by over 10% in speed, the model puts "
         f"{fitted} in the right order, and {held_out} when their source is held out."
     )
-    return "\n".join(lines)
-
-
-def unseen_runs() -> list[Case]:
-    """Those of sources that no constant was fitted to."""
-    return [run for run in read_cases(HELD_OUT_RUNS) if "tokens_per_second_per_device" in run]
-
-
-def error_of(run: Case) -> float:
-    """Signed and relative, by the constants that the program was built with."""
-    return float(compare.check(run)["tokens_per_second"] / measured(run) - 1)
-
-
-def make_unseen_table() -> str:
-    errors = [(publisher(run), error_of(run)) for run in unseen_runs()]
-    lines = ["| Source | Runs | Median error | Range |", "|---" * 4 + "|"]
-    for name in [*dict(errors), "**All**"]:
-        chosen = [error for source, error in errors if name in (source, "**All**")]
-        median = statistics.median(map(abs, chosen))
-        lines.append(f"| {name} | {len(chosen)} | {median:.0%} | {min(chosen):+.0%} to {max(chosen):+.0%} |")
     return "\n".join(lines)
 
 

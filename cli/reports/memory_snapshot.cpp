@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "cli/reports/pickle.hpp"
 #include "simulator/analysis/breakdown.hpp"
@@ -25,6 +26,27 @@ Segments beyond(const Segments& segments, const Segments& others) {
     }
   }
   return parts;
+}
+
+// The viewer shows each of the allocator's blocks, so the copies of a bundle become storages of their own.
+Recording taken_apart(Recording recording) {
+  std::map<StorageId, StorageId> first_copies;
+  for (const Event& event : std::exchange(recording.events, {})) {
+    if (!is_taken_apart(event)) {
+      recording.events.push_back(event);
+      continue;
+    }
+    if (event.sign() > 0) {
+      first_copies[event.id] = static_cast<StorageId>(recording.roles.size());
+      recording.roles.insert(recording.roles.end(), event.blocks, Role{recording.roles[event.id]});
+      recording.origins.insert(recording.origins.end(), event.blocks, Origin{recording.origins[event.id]});
+    }
+    for (StorageId copy = 0; copy < event.blocks; ++copy) {
+      recording.events.push_back(
+          {event.bytes / event.blocks, first_copies.at(event.id) + copy, event.kind, event.place, event.stream});
+    }
+  }
+  return recording;
 }
 
 class Writer {
@@ -166,7 +188,7 @@ class Writer {
 }  // namespace
 
 std::string memory_snapshot(const Report& report) {
-  return Writer(record_fullest_rank(report), report.scenario.cluster).write();
+  return Writer(taken_apart(record_fullest_rank(report)), report.scenario.cluster).write();
 }
 
 }  // namespace memplan

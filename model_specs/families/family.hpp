@@ -39,6 +39,9 @@ struct VersionLimits {
 // What other libraries have for a family.
 struct Ecosystem {
   LigerParts liger;
+  // For some, Liger's `cross_entropy` option replaces the modeling file's `CrossEntropyLoss`, which transformers'
+  // shared loss function does not use (liger_kernel/transformers/monkey_patch.py).
+  bool takes_liger_cross_entropy = true;
   FusedKernels ascend_kernels{.norms = true, .swiglu = true};  // that torch_npu has for its modules
   bool has_megatron_model = false;
   // The classes to wrap under FSDP, where `_no_split_modules` has named one that the model lacks.

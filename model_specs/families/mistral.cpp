@@ -51,6 +51,7 @@ std::vector<Family> mistral_families() {
            .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096})",
            .versions = kMistralVersions,
            .ecosystem = {.liger = kWholeLiger,
+                         .takes_liger_cross_entropy = false,
                          .ascend_kernels = {.norms = true},
                          .has_megatron_model = true,
                          .peft_targets = "q_proj,v_proj"}},

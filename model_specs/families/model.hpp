@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,7 @@ struct ModelSpec {
   LigerParts liger;
   FusedKernels fused;
   ModelShare share;
+  std::set<Count> expert_breaks;  // The job may tune each of these experts otherwise than the one before it.
 
   Count depth() const { return std::ssize(layers); }
   bool offers(Attention kernel) const;

@@ -131,6 +131,7 @@ std::vector<Family> qwen2_families() {
            .defaults = kDefaults,
            .versions = vision_versions({5}),
            .ecosystem = {.liger = {.loss = true, .layer_norms = true, .rotary = true, .mlp = true},
+                         .takes_liger_cross_entropy = false,
                          .ascend_kernels = {.norms = true},
                          .has_megatron_model = true}},
           {.type = "qwen2_5_vl",
@@ -139,7 +140,9 @@ std::vector<Family> qwen2_families() {
            .read_tower = qwen2_5_tower,
            .defaults = kDefaults,
            .versions = vision_versions({4, 54}),
-           .ecosystem = {.liger = {.loss = true, .rotary = true, .mlp = true}, .has_megatron_model = true}}};
+           .ecosystem = {.liger = {.loss = true, .rotary = true, .mlp = true},
+                         .takes_liger_cross_entropy = false,
+                         .has_megatron_model = true}}};
 }
 
 }  // namespace memplan

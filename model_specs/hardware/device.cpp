@@ -87,6 +87,13 @@ Bytes Device::blas_workspace() const {
   return compute_capability >= 90 ? 32 * kMiB : 8 * kMiB + 128 * kKiB;
 }
 
+// The makers' figures for the A100, the H100 and the RTX 4090 stand for their generations. Older chips have little.
+Bytes Device::cache() const {
+  if (compute_capability == 89 || compute_capability >= 100) return 72 * kMiB;
+  if (compute_capability == 90) return 50 * kMiB;
+  return compute_capability == 80 || platform == Platform::ascend ? 40 * kMiB : 6 * kMiB;
+}
+
 Device catalog_device(const std::string& name) { return from_catalog(name, "--device " + name); }
 
 Device described_device(const Document& document) {

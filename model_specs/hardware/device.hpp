@@ -46,6 +46,7 @@ struct Device {
   std::string note;
 
   Bytes blas_workspace() const;
+  Bytes cache() const;  // the last level, L2
 };
 
 // `name` is a catalog name, or one that nvidia-smi or npu-smi prints.

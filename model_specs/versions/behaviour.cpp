@@ -99,9 +99,12 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .dora_always_repeats_base = !since("peft", {0, 14}),
       .adapts_grouped_experts = since("peft", {0, 19}),
 
+      .gptq_unpacks_in_steps = !since("transformers", {4, 49}),
       .liger_sums_in_place = !since("liger-kernel", {0, 6, 2}),
       .liger_sums_into_fp32 = since("liger-kernel", {0, 8, 1}) && since("torch", {2, 8}),
       .liger_reuses_buffers = since("liger-kernel", {0, 8, 3}),
+      .liger_has_ascend_loss = since("liger-kernel", {0, 8}),
+      .ascend_liger_defers_gradients = since("liger-kernel", {0, 8, 1}),
       .liger = liger_parts(stack, *model.family),
       .has_linear_attention_kernels = stack.versions.contains("flash-linear-attention"),
 

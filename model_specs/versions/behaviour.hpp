@@ -175,6 +175,10 @@ struct Behaviour {
   // _convert_peft_config_moe).
   bool adapts_grouped_experts = false;
 
+  // GPTQ weights run on AutoGPTQ, which unpacks them with plain operators for all but the shortest samples
+  // (auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py, QuantLinear.forward).
+  bool gptq_unpacks_in_steps = false;
+
   // Liger and flash-linear-attention
 
   // Liger adds each chunk to the head's gradient in place. Later releases make an fp32 copy of the product first
@@ -184,6 +188,10 @@ struct Behaviour {
   bool liger_sums_into_fp32 = true;
   // It does so for a 16-bit gradient too, and holds the logits of only one chunk at a time.
   bool liger_reuses_buffers = true;
+  // On an NPU its loss makes all the logits at once (ops/backends/_ascend/ops/fused_linear_cross_entropy.py).
+  bool liger_has_ascend_loss = true;
+  // That loss works out its gradients in backward (the same file, fused_linear_cross_entropy_backward).
+  bool ascend_liger_defers_gradients = true;
   // The kernels that this release has for the model's family (transformers/monkey_patch.py).
   LigerParts liger;
   // flash-linear-attention is installed, so the gated delta rule uses its kernels (transformers'

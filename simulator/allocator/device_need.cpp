@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "model_specs/hardware/overheads.hpp"
 #include "simulator/allocator/caching_allocator.hpp"
@@ -90,14 +91,22 @@ class Blocks {
 
 }  // namespace
 
-Bytes device_need(const Recording& recording, const AllocatorSettings& settings) {
+std::vector<Bytes> needs_by_pass(const Recording& recording, const AllocatorSettings& settings) {
   static const Shares kShares;
   Blocks blocks;
   bool is_set_up = false;
   StorageId first_after_setup = std::numeric_limits<StorageId>::max();
-  double need = 0;
+  std::vector<Bytes> needs;
+  double most = 0;
+  double last = 0;
+  const auto end_pass = [&] {
+    needs.insert(needs.end(), {std::llround(std::exchange(most, 0)), std::llround(std::exchange(last, 0))});
+  };
   for (const Event& event : recording.events) {
-    is_set_up |= event.kind == Event::Kind::phase && static_cast<Phase>(event.id) != Phase::setup;
+    if (event.kind == Event::Kind::phase) {
+      is_set_up |= static_cast<Phase>(event.id) != Phase::setup;
+      end_pass();
+    }
     const int sign = event.sign();
     if (sign == 0 || event.place != Place::device) continue;
     if (sign > 0 && is_set_up) first_after_setup = std::min(first_after_setup, event.id);
@@ -109,9 +118,15 @@ Bytes device_need(const Recording& recording, const AllocatorSettings& settings)
     if (sign < 0) continue;
     const double waste = settings.expandable_segments ? blocks.waste_with_expansion(kShares)
                                                       : blocks.waste_with_fixed_segments(is_set_up ? size : 0, kShares);
-    need = std::max(need, static_cast<double>(blocks.live()) + waste);
+    last = static_cast<double>(blocks.live()) + waste;
+    most = std::max(most, last);
   }
-  return std::llround(need);
+  end_pass();
+  return needs;
+}
+
+Bytes device_need(const Recording& recording, const AllocatorSettings& settings) {
+  return std::ranges::max(needs_by_pass(recording, settings));
 }
 
 }  // namespace memplan

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "model_specs/hardware/allocator_settings.hpp"
 #include "simulator/tensors/recording.hpp"
 
@@ -11,5 +13,8 @@ namespace memplan {
 // on a few MiB of a size or of the card. So a length may fail between two that pass, and a card between two smaller
 // ones. This figure does not depend on the card, and never falls as a tensor grows.
 Bytes device_need(const Recording& recording, const AllocatorSettings& settings);
+
+// Two figures for each phase that the run enters: that need at its most, and at the phase's last allocation.
+std::vector<Bytes> needs_by_pass(const Recording& recording, const AllocatorSettings& settings);
 
 }  // namespace memplan

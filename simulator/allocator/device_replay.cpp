@@ -1,6 +1,7 @@
 #include "simulator/allocator/device_replay.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "model_specs/hardware/overheads.hpp"
 
@@ -21,6 +22,7 @@ const DeviceUse& DeviceReplay::advance(const Recording& recording, std::size_t e
 }
 
 void DeviceReplay::apply(const Event& event) {
+  if (is_taken_apart(event)) return apply_to_each_block(event);
   if (event.kind == Event::Kind::allocate) return allocate(event);
   if (event.kind == Event::Kind::free) return allocator_.free(blocks_[event.id]);
   switch (event.kind) {
@@ -33,6 +35,20 @@ void DeviceReplay::apply(const Event& event) {
     case Event::Kind::step_end: ++steps_done_; break;
     default: break;
   }
+}
+
+void DeviceReplay::apply_to_each_block(Event event) {
+  const bool allocates = event.kind == Event::Kind::allocate;
+  std::vector<CachingAllocator::BlockId>& blocks = bundles_[event.id];
+  blocks.resize(event.blocks);
+  event.bytes /= std::exchange(event.blocks, 1);
+  for (CachingAllocator::BlockId& block : blocks) {
+    if (!allocates) blocks_[event.id] = block;
+    apply(event);
+    if (use_.failure) return;
+    block = blocks_[event.id];
+  }
+  if (!allocates) bundles_.erase(event.id);
 }
 
 void DeviceReplay::allocate(const Event& event) {

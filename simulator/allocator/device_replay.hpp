@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "simulator/allocator/caching_allocator.hpp"
@@ -26,6 +27,12 @@ struct DeviceUse {
   std::optional<FailedRequest> failure;  // the replay stops there
 };
 
+// Whether the copies of a bundle go to the allocator one by one. Blocks of a few MiB leave the end of each segment
+// unused, which one large block would not show. Much smaller ones fill their segments well.
+inline bool is_taken_apart(const Event& event) {
+  return event.blocks > 1 && event.bytes >= event.blocks * (256 * kKiB);
+}
+
 // A recording's device events, put through the allocator.
 class DeviceReplay {
  public:
@@ -41,6 +48,7 @@ class DeviceReplay {
 
  private:
   void apply(const Event& event);
+  void apply_to_each_block(Event event);
   void allocate(const Event& event);
   void pass_stream_event();
   void warm_up(Bytes bytes);
@@ -48,6 +56,7 @@ class DeviceReplay {
   CachingAllocator allocator_;
   Bytes capacity_;
   std::vector<CachingAllocator::BlockId> blocks_;  // by StorageId
+  std::unordered_map<StorageId, std::vector<CachingAllocator::BlockId>> bundles_;
   std::deque<std::size_t> deferred_at_events_;
   Phase phase_ = Phase::setup;
   Count steps_done_ = 0;

@@ -116,20 +116,22 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
   Report report{.scenario = scenario};
   std::optional<DatasetRun> run;
   if (scenario.data) run.emplace(scenario);
+  report.tokens_searched =
+      std::max(scenario.job.cutoff, std::min(scenario.model.context_length, scenario.longest_supported()));
   Replayed replayed;
+  std::optional<Aim> aim;
   std::optional<Bytes> faster_peak;
   run_all({[&] { replayed = replay_all(scenario, run ? run->heaviest() : workloads_of(scenario), report); },
            [&] {
              const ParameterCounts counts = count_parameters(scenario);
              report.total_parameters = counts.total;
              report.trainable_parameters = counts.trainable;
+             aim = aim_at_max_tokens(scenario, report.tokens_searched);
              if (lacks_linear_attention_kernels(scenario)) faster_peak = peak_with_linear_attention_kernels(scenario);
            }});
 
-  report.tokens_searched =
-      std::max(scenario.job.cutoff, std::min(scenario.model.context_length, scenario.longest_supported()));
   run_all({[&] {
-             report.max_tokens = find_max_tokens(scenario, report.tokens_searched, replayed.known);
+             report.max_tokens = find_max_tokens(scenario, report.tokens_searched, replayed.known, aim);
              if (run && report.max_tokens < scenario.job.cutoff) {
                report.max_tokens = longest_fitting_run(scenario, report.max_tokens);
              }

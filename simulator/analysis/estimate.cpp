@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <span>
 
+#include "simulator/analysis/shallow.hpp"
 #include "simulator/analysis/speed.hpp"
 #include "simulator/graph/lifetime_graph.hpp"
 #include "simulator/loops/training.hpp"
@@ -14,11 +16,12 @@
 namespace memplan {
 namespace {
 
-constexpr std::array kWorkKinds = {&Work::launches,        &Work::module_hooks,      &Work::memory_bytes,
-                                   &Work::matmul_flops,    &Work::fp32_matmul_flops, &Work::attention_flops,
-                                   &Work::collectives,     &Work::link_bytes,        &Work::hidden_link_bytes,
-                                   &Work::node_link_bytes, &Work::pinned_bytes,      &Work::pageable_bytes,
-                                   &Work::nvme_bytes,      &Work::host_updates};
+constexpr std::array kWorkKinds = {
+    &Work::launches,        &Work::module_hooks,        &Work::parameter_hooks,  &Work::shard_views,
+    &Work::dequantizations, &Work::dequantized_weights, &Work::memory_bytes,     &Work::cached_bytes,
+    &Work::matmul_flops,    &Work::fp32_matmul_flops,   &Work::attention_flops,  &Work::collectives,
+    &Work::link_bytes,      &Work::hidden_link_bytes,   &Work::node_link_bytes,  &Work::pinned_bytes,
+    &Work::pageable_bytes,  &Work::nvme_bytes,          &Work::host_update_bytes};
 static_assert(sizeof(Work) == kWorkKinds.size() * sizeof(double));
 
 struct Moment {
@@ -34,40 +37,6 @@ struct Sample {
   Moment eval;
   Count trainable_parameters = 0;
 };
-
-bool mix_alike(std::span<const LayerSpec> a, std::span<const LayerSpec> b) {
-  return std::ranges::equal(a, b, {}, &LayerSpec::mixer_kind, &LayerSpec::mixer_kind);
-}
-
-Count period_of(const ModelSpec& model) {
-  const std::span layers(model.layers);
-  std::size_t period = 1;
-  while (period < layers.size() && !mix_alike(layers.subspan(period), layers.first(layers.size() - period))) ++period;
-  return static_cast<Count>(period);
-}
-
-// ZeRO-3 treats the last layers apart: it keeps them gathered for backward, and has nothing to prefetch after them.
-Count layers_kept_gathered(const ModelSpec& model, const Job& job) {
-  if (!job.deepspeed() || job.deepspeed()->stage < 3) return 0;
-  const Count width = model.experts() ? model.experts()->count * model.experts()->width : model.mlp()->width;
-  const Count layer = 3 * model.hidden_size * width / (model.quantization.packs() ? 4 : 1);
-  return ceil_div(std::max(job.deepspeed()->max_reuse_distance / 2, job.deepspeed()->prefetch_bucket), layer);
-}
-
-// The layers that are not like all the later ones.
-Count irregular_layers(const ModelSpec& model, const Job& job) {
-  const Count deepstack = model.vision ? std::ssize(model.vision->deepstack_blocks) : 0;
-  const Count dense = std::ranges::count(model.layers, nullptr, &LayerSpec::experts);
-  const Count first = std::max({Count{1}, deepstack, model.experts() ? dense + 1 : 0});
-  return first + std::abs(job.freeze.layers) + layers_kept_gathered(model, job);
-}
-
-Scenario with_layers(Scenario scenario, Count layers) {
-  for (ModelSpec* model : {&scenario.model, scenario.reference ? &*scenario.reference : nullptr}) {
-    if (model != nullptr) model->layers.resize(layers);
-  }
-  return scenario;
-}
 
 Sample sample(const Scenario& scenario) {
   const Recording recording = record_training(scenario, timed_workload(scenario));
@@ -114,25 +83,17 @@ Estimate carried_on(const Sample& shallow, const Sample& deeper, Count times, co
 }  // namespace
 
 Estimate estimate(const Scenario& scenario) {
-  const ModelSpec& model = scenario.model;
-  const Count period = period_of(model);
-  const Count periods = (model.depth() - irregular_layers(model, scenario.job)) / period;
-  const Count fewest = model.depth() - periods * period;
-  const bool has_like_reference = !scenario.reference || mix_alike(scenario.reference->layers, model.layers);
-  const bool names_a_layer = std::ranges::any_of(scenario.job.lora.targets, [](const std::string& name) {
-    return name.find('.') != std::string::npos && name.find_first_of("0123456789") != std::string::npos;
-  });
-  if (2 * fewest + period >= model.depth() || !has_like_reference || names_a_layer) {
+  const std::optional<ShallowPair> pair = shallow_pair(scenario);
+  if (!pair) {
     const Sample whole = sample(scenario);
     return carried_on(whole, whole, 0, scenario);
   }
   constexpr Count kLayersWorthAThread = 4;
-  const AllowThreads threads(fewest < kLayersWorthAThread ? 1 : thread_count());
+  const AllowThreads threads(pair->shallow.model.depth() < kLayersWorthAThread ? 1 : thread_count());
   Sample shallow;
   Sample deeper;
-  run_all({[&] { deeper = sample(with_layers(scenario, fewest + period)); },
-           [&] { shallow = sample(with_layers(scenario, fewest)); }});
-  return carried_on(shallow, deeper, periods - 1, scenario);
+  run_all({[&] { deeper = sample(pair->deeper); }, [&] { shallow = sample(pair->shallow); }});
+  return carried_on(shallow, deeper, pair->times, scenario);
 }
 
 }  // namespace memplan

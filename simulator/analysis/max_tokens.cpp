@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
 #include "simulator/allocator/device_need.hpp"
+#include "simulator/analysis/shallow.hpp"
 #include "simulator/analysis/verdict.hpp"
 #include "simulator/data/collator.hpp"
 #include "simulator/loops/training.hpp"
@@ -19,6 +21,8 @@ namespace {
 constexpr Count kFinestGrain = 8;
 constexpr Count kLengthsPerDoubling = 256;
 constexpr int kSecantsPerHalving = 4;
+constexpr Count kNearParts = 16;  // Between lengths that differ by less than one such part, the slope hardly changes.
+constexpr Count kTrustedParts = 200;
 
 Count grain_of(Count tokens) {
   const auto doubling = static_cast<Count>(std::bit_floor(static_cast<std::uint64_t>(tokens)));
@@ -48,8 +52,9 @@ struct Point {
 
 class Search {
  public:
-  Search(const Scenario& scenario, const KnownLength& known)
+  Search(const Scenario& scenario, const KnownLength& known, const std::optional<Aim>& aim)
       : scenario_(scenario),
+        aim_(aim),
         fullest_rank_(known.fullest_rank),
         origin_{0, known.resident, known.host <= room_on_host(scenario.cluster) ? known.host : 0},
         known_{known.tokens, known.need, known.host, known.fits} {}
@@ -73,13 +78,17 @@ class Search {
   }
 
   // The longest length from `low` to `high` at which one workload fits. That `low` does is known.
-  Count longest(std::size_t workload, Count low, Count high, bool tries_high_first) const {
+  Count longest(std::size_t workload, Count low, Count high, bool tries_high_first) {
+    if (tries_high_first && is_lighter_without_mask(workload, high)) return high;
     Point older = origin_;
     Point newer = known_;
     const Count unmeasured_low = low;
     const Count unmeasured_high = high;
     for (int round = 1; low < high; ++round) {
-      Count aim = round == 1 && tries_high_first ? high : where_full(older, newer);
+      Count aim = round > 1          ? where_full(older, newer)
+                  : tries_high_first ? high
+                  : aim_             ? aim_->tokens
+                                     : where_full(older, newer);
       const bool is_outside =
           (aim < low && low != unmeasured_low) || (aim > next_length(high) && high != unmeasured_high);
       if (is_outside || round % (kSecantsPerHalving + 1) == 0) aim = middle(low, high);
@@ -92,11 +101,40 @@ class Search {
       }
       if (tokens != newer.tokens) older = newer;
       newer = point;
+      if (point.fits) fitted_ = {workload, point};
+      if (!is_near(older, newer) && aim_ && is_near({aim_->tokens}, newer)) older = along_aim(newer);
+      // The slope is sure enough here to tell that the next length is too long.
+      if (point.fits && is_near(older, newer) && where_full(older, newer) < next_length(low) - 1) break;
     }
     return low;
   }
 
  private:
+  static bool is_near(const Point& a, const Point& b) { return std::abs(a.tokens - b.tokens) * kNearParts <= b.tokens; }
+
+  Point along_aim(const Point& from) const {
+    const Count tokens = std::max<Count>(from.tokens / kNearParts, 1);
+    return {from.tokens - tokens,
+            from.device - std::llround(aim_.value_or(Aim()).bytes_per_token * static_cast<double>(tokens)), from.host};
+  }
+
+  // A batch without padding seldom needs more than the worst batch, and the first layers show whether it does. They are
+  // trusted only where they also give the need of the batch that has fitted.
+  bool is_lighter_without_mask(std::size_t workload, Count tokens) const {
+    const auto& [index, point] = fitted_;
+    const std::optional<ShallowPair> pair = point.tokens == tokens ? shallow_pair(scenario_) : std::nullopt;
+    if (!pair) return false;
+    const std::vector<Workload> all = workloads_up_to(tokens);
+    const Workload& unmasked = all[workload % all.size()];
+    if (is_worse_a_little_shorter(scenario_, tokens) ||
+        std::ranges::count(worst_workloads(scenario_, tokens), unmasked) > 0)
+      return false;
+    const RoughNeed worst = rough_need(*pair, all[index % all.size()]);
+    const RoughNeed other = rough_need(*pair, unmasked);
+    return std::abs(worst.most_on_device() - point.device) * kTrustedParts <= point.device &&
+           other.most_on_device() <= worst.most_on_device() && other.host <= worst.host;
+  }
+
   bool is_fullest(const Workload& workload) const { return workload.rank == fullest_rank_; }
 
   // A very short length has fewer workloads than the others.
@@ -120,21 +158,54 @@ class Search {
   }
 
   const Scenario& scenario_;
+  std::optional<Aim> aim_;
   Count fullest_rank_;
   Point origin_;
   Point known_;
+  std::pair<std::size_t, Point> fitted_;  // the last workload to have fitted
 };
 
 }  // namespace
 
 Count round_length(Count tokens) { return tokens <= 0 ? 0 : round_down(tokens, grain_of(tokens)); }
 
-Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known) {
+// Each moment of the run has a secant of its own, since one that does not grow with the length would hide the others.
+std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit) {
+  constexpr int kMostRounds = 6;
+  const std::optional<ShallowPair> pair = shallow_pair(scenario);
+  if (!pair || limit < 2 * kFinestGrain) return std::nullopt;
+  const auto needs_at = [&](Count tokens) {
+    return rough_need(*pair, worst_workloads(pair->shallow, tokens).front()).device;
+  };
+  const Bytes room = room_on_device(scenario.cluster);
+  Count known = round_length(std::min(scenario.job.cutoff, limit) / 2 + kFinestGrain);
+  std::vector<Bytes> known_needs = needs_at(known);
+  Aim aim{known < limit ? std::min(2 * known, limit) : kFinestGrain};
+  for (int round = 0; round < kMostRounds && aim.tokens != known; ++round) {
+    const Count tokens = aim.tokens;
+    std::vector<Bytes> needs = needs_at(tokens);
+    const bool is_near = std::abs(tokens - known) * kNearParts <= tokens;
+    aim = {limit};
+    for (std::size_t i = 0; i < needs.size(); ++i) {
+      const double slope =
+          std::max(1.0, static_cast<double>(needs[i] - known_needs[i]) / static_cast<double>(tokens - known));
+      const Count full = tokens + static_cast<Count>(std::floor(static_cast<double>(room - needs[i]) / slope));
+      if (full < aim.tokens) aim = {full, slope};
+    }
+    if (aim.tokens < limit) aim.tokens = std::max(round_length(aim.tokens), kFinestGrain);
+    known = tokens;
+    known_needs = std::move(needs);
+    if (is_near) break;
+  }
+  return aim;
+}
+
+Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim) {
   const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario, known.tokens);
   const Count low = known.fits && covers_shorter ? known.tokens : 0;
   // A dataset's batch may fail for its evaluation, and so tells nothing of its own length.
   Count high = known.fits || scenario.data ? limit : std::min(limit, round_length(known.tokens - 1));
-  const Search search(scenario, known);
+  Search search(scenario, known, aim);
   const std::size_t workloads = search.workloads_up_to(limit).size();
   // It ends once every workload has fitted at the same length.
   for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {

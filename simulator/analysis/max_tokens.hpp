@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "model_specs/job/scenario.hpp"
 
 namespace memplan {
@@ -18,7 +20,16 @@ struct KnownLength {
 // The next length at or below `tokens` that the search tries. They are at most 0.4% apart, or 8 tokens.
 Count round_length(Count tokens);
 
+// Where the device is expected to be full, by the model's first layers.
+struct Aim {
+  Count tokens = 0;
+  double bytes_per_token = 0;  // there
+};
+
+// Empty for a model that has no ShallowPair.
+std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit);
+
 // The longest samples, up to `limit`, whose worst batch fits; 0 if none does. Every shorter batch needs no more.
-Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known);
+Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim);
 
 }  // namespace memplan

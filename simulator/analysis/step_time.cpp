@@ -13,7 +13,7 @@ namespace {
 // No published run tells these apart, so they are assumed and not fitted.
 struct Assumptions {
   double fp32_share = assumed("fp32_matmul_share");
-  double pcie_share = assumed("pcie_link_share");
+  double wide_fp32_share = assumed("wide_fp32_matmul_share");
   double pageable_share = assumed("pageable_copy_share");
   double nvme_bytes_per_second = assumed("nvme_bytes_per_second");
   double hop_seconds = assumed("ring_hop_seconds");
@@ -27,14 +27,32 @@ const Assumptions& assumptions() {
 double node_link_rate(const Cluster& cluster, const SpeedConstants& constants) {
   const DeviceRates& rates = cluster.device.rates;
   const Count peers = cluster.ranks_per_node() - 1;
-  double rate = rates.link * constants.link_share * (cluster.device.has_fast_link ? 1 : assumptions().pcie_share);
+  double rate = rates.link * (cluster.device.has_fast_link ? constants.link_share : constants.pcie_share);
   if (peers > 0 && peers < rates.mesh_peers) rate *= static_cast<double>(peers) / static_cast<double>(rates.mesh_peers);
   return rate;
 }
 
 double link_rate(const Cluster& cluster, const SpeedConstants& constants) {
   const double rate = node_link_rate(cluster, constants);
-  return cluster.nodes > 1 ? std::min({rate, constants.network_bytes_per_second, cluster.device.node.network}) : rate;
+  return cluster.nodes > 1 ? std::min(rate, cluster.device.node.network * constants.network_share) : rate;
+}
+
+double host_seconds(const Work& work, const SpeedConstants& constants) {
+  return work.launches * constants.launch_seconds + work.module_hooks * constants.module_hook_seconds +
+         work.parameter_hooks * constants.parameter_hook_seconds + work.shard_views * constants.shard_view_seconds +
+         work.dequantizations * constants.dequantization_seconds;
+}
+
+double device_seconds(const Work& work, const Device& device, const SpeedConstants& constants) {
+  const DeviceRates& rates = device.rates;
+  const int capability = device.compute_capability;
+  const bool is_for_graphics = capability == 86 || capability == 89 || capability >= 120;
+  const double fp32_share = is_for_graphics ? assumptions().wide_fp32_share : assumptions().fp32_share;
+  const double bytes = work.memory_bytes + work.cached_bytes * constants.cached_share +
+                       work.dequantized_weights * constants.dequantized_bytes;
+  return (work.matmul_flops + work.fp32_matmul_flops / fp32_share) / (rates.matmul * constants.matmul_share) +
+         work.attention_flops / (rates.attention * constants.attention_share) +
+         bytes / (rates.memory * constants.memory_share) + work.launches * constants.kernel_seconds;
 }
 
 double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstants& constants) {
@@ -43,17 +61,14 @@ double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstan
   const auto on_links = [&](double bytes) { return bytes * (ranks - 1) / ranks / link_rate(cluster, constants); };
   const double hops = static_cast<double>(cluster.ranks_per_node() - 1) + 2 * std::log2(cluster.nodes);
 
-  const double host = work.launches * constants.launch_seconds + work.module_hooks * constants.module_hook_seconds;
-  const double compute = (work.matmul_flops + work.fp32_matmul_flops / assumptions().fp32_share) /
-                             (rates.matmul * constants.matmul_share) +
-                         work.attention_flops / (rates.attention * constants.attention_share) +
-                         work.memory_bytes / (rates.memory * constants.memory_share);
+  const double host = host_seconds(work, constants);
+  const double compute = device_seconds(work, cluster.device, constants);
   const double copies = (work.pinned_bytes + work.pageable_bytes / assumptions().pageable_share) /
-                        (rates.host_link * constants.link_share);
+                        (rates.host_link * constants.pcie_share);
   const double exposed = on_links(work.link_bytes) + work.node_link_bytes / node_link_rate(cluster, constants) +
                          work.collectives * hops * assumptions().hop_seconds;
-  const double shared_by_the_node =
-      work.host_updates / constants.host_updates_per_second + work.nvme_bytes / assumptions().nvme_bytes_per_second;
+  const double shared_by_the_node = work.host_update_bytes / constants.host_update_bytes_per_second +
+                                    work.nvme_bytes / assumptions().nvme_bytes_per_second;
   return std::max({host, compute + copies + exposed, exposed + on_links(work.hidden_link_bytes)}) +
          shared_by_the_node * static_cast<double>(cluster.ranks_per_node());
 }

@@ -145,6 +145,7 @@ class LifetimeGraph::Impl {
   }
 
   const Event& allocation_of(StorageId storage) const { return schedule_.event_of(schedule_.maker_of(storage)); }
+  bool is_workspace(const Event& allocation) const { return recording_.is_workspace(allocation); }
   std::size_t role_of(const Event& allocation) const {
     return static_cast<std::size_t>(recording_.roles[allocation.id]);
   }
@@ -171,7 +172,7 @@ TensorTotals LifetimeGraph::totals() const {
   Bytes* peak = &totals.phase_peak.front().emplace(0);
   const auto weigh = [&](const Event& allocation, int sign) {
     if (allocation.place == Place::device) {
-      (allocation.is_workspace ? workspaces : tensors) += sign * round_up(allocation.bytes, kMinBlockSize);
+      (impl_->is_workspace(allocation) ? workspaces : tensors) += sign * round_up(allocation.bytes, kMinBlockSize);
     } else if (is_in_ram(allocation)) {
       host += sign * allocation.bytes;
     }

@@ -1,6 +1,10 @@
 #include "simulator/models/experts.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <set>
 
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/fused.hpp"
@@ -8,11 +12,24 @@
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/bundle.hpp"
 #include "simulator/tensors/loop.hpp"
 
 namespace memplan {
 
 using Router = ExpertsSpec::Router;
+
+// The experts from `first` on that one module stands for. A power of two, so that pinned memory, which is rounded up
+// to one, takes as much for the bundle as for its experts.
+Count size_of_bundle(Count first, Count experts, const std::set<Count>& breaks) {
+  constexpr Count kMostUnbundled = 16;
+  constexpr Count kFewestBundles = 4;
+  if (experts <= kMostUnbundled) return 1;
+  const auto next_break = breaks.upper_bound(first);
+  const Count end = next_break == breaks.end() ? experts : std::min(*next_break, experts);
+  const Count most = std::min({end - first, experts / kFewestBundles, Bundle::kMostCopies});
+  return static_cast<Count>(std::bit_floor(static_cast<std::uint64_t>(most)));
+}
 
 SparseMoe::SparseMoe(Module& parent, const ModelSpec& model, const ExpertsSpec& spec)
     : FeedForward(parent, "mlp"), model_(model), spec_(spec) {
@@ -46,10 +63,12 @@ void SparseMoe::add_experts() {
   const bool has_biases = spec_.router == Router::biased;
   experts_ = make<Module>("experts");
   if (runtime().behaviour.experts == ExpertsAre::looped_over_modules && !has_biases && !model_.fused.experts) {
-    for (Count i = 0; i < spec_.count; ++i) {
+    for (Count i = 0; i < spec_.count; i += modules_.back()->copies()) {
+      experts_->set_copies(size_of_bundle(i, spec_.count, model_.expert_breaks));
       modules_.push_back(experts_->make<GatedMlp>(std::to_string(i), model_.names, hidden, spec_.width, false,
                                                   gating_of(model_, model_.liger.mlp)));
     }
+    experts_->set_copies(1);
     return;
   }
   const Count local = spec_.count / model_.share.experts;
@@ -214,7 +233,11 @@ Tensor SparseMoe::run_in_turn(const Tensor& rows, const Tensor& scores) const {
     output = add_to_rows(output, indices, to(weighted, output.dtype()));
   };
   for (Count i = 0; const GatedMlp* expert : modules_) {
-    run(ceil_div(std::max<Count>(scores.numel() - i++, 1), spec_.count), [&] { return (*expert)(tokens, nullptr); });
+    std::optional<Bundle> bundle;
+    if (expert->copies() > 1) bundle.emplace(expert->copies());
+    run(ceil_div(std::max<Count>(scores.numel() - i, 1), spec_.count), [&] { return (*expert)(tokens, nullptr); });
+    if (bundle) tokens = weighted = {};  // The next expert would replace them, so they do not add up.
+    i += expert->copies();
   }
   const auto project = [](const Tensor& x, const Tensor& weights, const Tensor& biases) {
     return linear(x, select(weights, 0), biases ? select(biases, 0) : Tensor());

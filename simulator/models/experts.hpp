@@ -31,7 +31,7 @@ class SparseMoe final : public FeedForward {
   Module* router_ = nullptr;
   Linear* linear_router_ = nullptr;
   Module* experts_ = nullptr;
-  std::vector<const GatedMlp*> modules_;  // where each expert is one
+  std::vector<const GatedMlp*> modules_;  // where each expert, or each Bundle of them, is one
   Tensor gate_up_;                        // where they are stacked
   Tensor down_;
   Tensor gate_up_bias_;

@@ -18,7 +18,11 @@ Module::Module(DType dtype)
 }
 
 Module::Module(Module& parent, const std::string& name)
-    : tree_(parent.tree_), id_(runtime().next_module++), name_(joined(parent.name_, name)), role_(parent.role_) {
+    : tree_(parent.tree_),
+      id_(runtime().next_module++),
+      name_(joined(parent.name_, name)),
+      role_(parent.role_),
+      copies_(parent.copies_) {
   parent.children_.push_back(this);
   note_name(name_);
 }
@@ -26,6 +30,7 @@ Module::Module(Module& parent, const std::string& name)
 Parameter& Module::add_parameter(const std::string& name, const Shape& shape) {
   const Tensor tensor = without_data(shape, tree_.dtype);
   tensor.impl()->parameter = static_cast<int>(tree_.parameters.size());
+  tensor.impl()->copies = copies_;
   tensor.set_requires_grad();
   own_.push_back(&tree_.parameters.emplace_back(Parameter{joined(name_, name), id_, tensor}));
   return *own_.back();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <memory>
 #include <string>
@@ -15,7 +16,11 @@ struct Parameter {
   Tensor tensor;  // has no data until a strategy loads it
 
   int index() const { return tensor.impl()->parameter; }
-  Count numel() const { return tensor.numel(); }
+  // In a bundle of experts, the tensor has the shape of one copy and the data of all.
+  Count copies() const { return tensor.copies(); }
+  Count numel() const { return tensor.numel_of_copies(); }
+  Count numel_of_one() const { return tensor.numel(); }
+  Bytes bytes() const { return numel() * size_of(tensor.dtype()); }
   bool is_trainable() const { return tensor.requires_grad(); }
 };
 
@@ -31,6 +36,10 @@ class Module {
   ModuleId id() const { return id_; }
   const std::string& name() const { return name_; }
   void set_role(Role role) { role_ = role; }  // of the tensors that it makes
+
+  // How many like modules this one stands for. A child takes the number that its parent has as it is made.
+  Count copies() const { return copies_; }
+  void set_copies(Count copies) { copies_ = static_cast<std::uint8_t>(copies); }
 
   // A child that this module owns. The order in which children are made is that of their parameters.
   template <typename Child, typename... Arguments>
@@ -67,7 +76,7 @@ class Module {
   template <typename Forward>
   Tensor call(const Tensor& input, Forward forward) const {
     Runtime& state = runtime();
-    const Scoped scope(state.scope, {id_, role_});
+    const Scoped scope(state.scope, {id_, role_, copies_});
     Hooks* hooks = state.module_hooks;
     if (hooks == nullptr) return forward(input);
     const Scoped inner_hooks(state.module_hooks, is_leaf && hooks->stops_at_leaves() ? nullptr : hooks);
@@ -100,6 +109,7 @@ class Module {
   ModuleId id_;
   std::string name_;
   Role role_ = Role::activations;
+  std::uint8_t copies_ = 1;
   std::vector<Module*> children_;
   std::vector<std::unique_ptr<Module>> owned_;
   std::vector<Parameter*> own_;

@@ -24,6 +24,70 @@ bool sums_in_place(DType gradient, DType logits) {
                                  : behaviour.liger_reuses_buffers && gradient == logits;
 }
 
+constexpr const char* kLigerLoss = "liger_linear_cross_entropy";
+
+// A product of `rows` tokens with the head's weight or its gradient. Autocast keeps no cast of a view.
+Tensor times_head(Count rows, const Tensor& weight, const Shape& result, DType dtype) {
+  const Scoped no_grad(runtime().grad_enabled, false);
+  const Tensor cast = to(weight.detach(), dtype);
+  return product(kLigerLoss, result, dtype, {rows, weight.size(1), weight.size(0)});
+}
+
+// Mirrors ops/backends/_ascend/ops/fused_linear_cross_entropy.py, fused_linear_cross_entropy_backward. It makes the
+// head's gradient even where the head is frozen.
+Gradients ascend_liger_gradients(const Node& node, DType dtype) {
+  constexpr Count kChunk = 4096;
+  const Tensor& hidden = node.saved[0];
+  const Tensor& weight = node.saved[1];
+  const Count rows = hidden.numel() / weight.size(1);
+  const Count chunk = node.saved[2] ? rows : std::min(rows, kChunk);
+  const Tensor hidden_grad = empty(kLigerLoss, hidden.shape(), hidden.dtype());
+  const Tensor weight_grad = empty_like(kLigerLoss, weight);
+  Tensor logits = node.saved[2];
+  Tensor part_of_gradient;
+  for (Count first = 0; first < std::min(rows, 2 * chunk); first += chunk) {  // the later chunks repeat the second
+    const Scoped stands_for(runtime().scope.repeats, first == 0 ? 1 : ceil_div(rows, chunk) - 1);
+    if (!node.saved[2]) logits = times_head(chunk, weight, {chunk, weight.size(0)}, dtype);
+    spend_in_place(logits.bytes());
+    times_head(chunk, weight, {chunk, weight.size(1)}, dtype);
+    const Matrices matrices{chunk, weight.size(1), weight.size(0)};
+    if (dtype == weight.dtype() && dtype == hidden.dtype()) {
+      spend_on(matrices, dtype);
+    } else {
+      part_of_gradient = product(kLigerLoss, weight.shape(), dtype, matrices);
+      part_of_gradient = to(part_of_gradient, weight.dtype());
+    }
+  }
+  return {hidden_grad, node.needs(1) ? weight_grad : Tensor()};
+}
+
+// Mirrors the same file's fused_linear_cross_entropy_forward.
+Tensor ascend_liger_loss(const Tensor& hidden, const Tensor& weight) {
+  const Count rows = hidden.numel() / weight.size(1);
+  const DType dtype = runtime().autocast.value_or(weight.dtype());
+  const bool defers = runtime().behaviour.ascend_liger_defers_gradients;
+  const Tensor hidden_grad = defers ? Tensor() : empty(kLigerLoss, hidden.shape(), hidden.dtype());
+  Tensor weight_grad = !defers && weight.requires_grad() ? empty_like(kLigerLoss, weight) : Tensor();
+  const Tensor logits = times_head(rows, weight, {rows, weight.size(0)}, dtype);
+  spend_in_place(logits.bytes());
+  Tensor loss = empty(kLigerLoss, Shape{}, DType::fp32);
+  if (defers) {
+    const Bytes most_saved = std::clamp(runtime().device.total / 8, kGiB, 4 * kGiB);  // _get_logits_save_limit_bytes
+    on_backward(loss, {hidden, weight}, {hidden, weight, saved_if(logits.bytes() <= most_saved, logits)},
+                [dtype](const Node& node, const Tensor&) { return ascend_liger_gradients(node, dtype); });
+    return loss;
+  }
+  times_head(rows, weight, hidden.shape(), dtype);
+  if (weight_grad) {
+    weight_grad = product(kLigerLoss, weight.shape(), dtype, {rows, weight.size(1), weight.size(0)});
+    weight_grad = to(weight_grad, weight.dtype());
+  }
+  on_backward(loss, {hidden, weight}, {hidden_grad, weight_grad}, [](const Node& node, const Tensor&) {
+    return Gradients{node.saved[0], node.saved[1]};
+  });
+  return loss;
+}
+
 }  // namespace
 
 Tensor liger_norm(Operand input, const Tensor& weight, const Tensor& bias, bool keeps_gradient) {
@@ -77,7 +141,9 @@ Tensor liger_cross_entropy(Operand logits) {
 
 // Mirrors ops/fused_linear_cross_entropy.py, fused_linear_cross_entropy_forward.
 Tensor liger_linear_cross_entropy(const Tensor& hidden, const Tensor& weight) {
-  constexpr const char* kOp = "liger_linear_cross_entropy";
+  constexpr const char* kOp = kLigerLoss;
+  if (runtime().device.platform == Platform::ascend && runtime().behaviour.liger_has_ascend_loss)
+    return ascend_liger_loss(hidden, weight);
   const Count vocabulary = weight.size(0);
   const Count width = weight.size(1);
   const Count rows = hidden.numel() / width;

@@ -67,7 +67,7 @@ Tensor product(const char* op, const Shape& shape, DType dtype, const Matrices& 
   Runtime& state = runtime();
   Tensor result = empty(op, shape, dtype);
   spend_on(matrices, dtype);
-  state.spend(&Work::memory_bytes, -result.bytes());  // both have counted its writing
+  state.spend(state.traffic_of(result.bytes()), -result.bytes());  // both have counted its writing
   Tensor& kept = state.in_backward ? state.backward_blas_workspace : state.blas_workspace;
   if (!kept) kept = workspace("cuBLAS", {state.device.blas_workspace()}, DType::boolean);
   return result;

@@ -29,7 +29,7 @@ std::vector<Parameters> into_buckets(const Parameters& parameters, Bytes first_l
   for (Parameter* parameter : parameters) {
     Open& bucket = open[parameter->tensor.dtype()];
     bucket.members.push_back(parameter);
-    bucket.bytes += parameter->tensor.bytes();
+    bucket.bytes += parameter->bytes();
     if (bucket.bytes < (bucket.is_first ? first_limit : limit)) continue;
     buckets.push_back(std::move(bucket.members));
     bucket = {.is_first = false};

@@ -11,8 +11,8 @@ bool is_deepspeeds(const Job& job) {
 }
 
 Tensor like(const char* op, const Tensor& tensor) {
-  return buffer(op, Role::optimizer, tensor.numel(), tensor.dtype(),
-                tensor.is_on_device() ? Place::device : Place::host);
+  return buffer_of_copies(op, Role::optimizer, tensor.copies(), tensor.numel_of_copies(), tensor.dtype(),
+                          tensor.is_on_device() ? Place::device : Place::host);
 }
 
 // How often a step reads or writes each element, clipping included. A fused kernel reads the weight, its gradient and
@@ -38,10 +38,10 @@ Optimizer::Optimizer(const TunedModel& model, const Job& job)
 void Optimizer::step(const std::vector<Tensor>& group) {
   for (const Tensor& tensor : group) {
     if (tensor.is_on_device()) {
-      runtime().spend(&Work::launches, 1);
-      runtime().spend(&Work::memory_bytes, accesses_of(kind_) * tensor.bytes());
+      runtime().spend(&Work::launches, tensor.copies());
+      runtime().spend(&Work::memory_bytes, accesses_of(kind_) * tensor.copies() * tensor.bytes());
     } else {
-      runtime().spend(&Work::host_updates, tensor.numel());
+      runtime().spend(&Work::host_update_bytes, tensor.copies() * tensor.bytes());
     }
   }
   if (kind_ == OptimizerKind::adafactor) return step_adafactor(group);
@@ -66,7 +66,8 @@ void Optimizer::add_state(const Tensor& tensor) {
   if (kind_ == OptimizerKind::sgd) return;
   if (is_bitsandbytes(kind_)) return add_bitsandbytes_state(tensor);
   if (kind_ == OptimizerKind::fused_adamw && !is_deepspeeds_ && tensor.is_on_device()) {
-    state_.push_back(buffer("step", Role::optimizer, 1, DType::fp32));
+    constexpr Count kFloatsInBlock = 128;  // Each copy's counter takes a whole block.
+    state_.push_back(buffer("step", Role::optimizer, 1 + (tensor.copies() - 1) * kFloatsInBlock, DType::fp32));
   }
   for (const char* moment : {"exp_avg", "exp_avg_sq"}) state_.push_back(like(moment, tensor));
 }
@@ -82,9 +83,11 @@ void Optimizer::add_bitsandbytes_state(const Tensor& tensor) {
       kind_ != OptimizerKind::paged_adamw && numel >= kFewestQuantized && !embeddings_.contains(tensor.impl().get());
   const bool is_paged = kind_ != OptimizerKind::adamw_8bit && numel >= kFewestPaged;
   for (const char* moment : {"exp_avg", "exp_avg_sq"}) {
-    state_.push_back(buffer(moment, Role::optimizer, numel, is_8_bit ? DType::int8 : DType::fp32,
-                            is_paged ? Place::host : Place::device));
-    if (is_8_bit) state_.push_back(buffer("absmax", Role::optimizer, ceil_div(numel, kValuesPerScale), DType::fp32));
+    state_.push_back(buffer_of_copies(moment, Role::optimizer, tensor.copies(), tensor.numel_of_copies(),
+                                      is_8_bit ? DType::int8 : DType::fp32, is_paged ? Place::host : Place::device));
+    if (is_8_bit)
+      state_.push_back(
+          buffer("absmax", Role::optimizer, tensor.copies() * ceil_div(numel, kValuesPerScale), DType::fp32));
   }
 }
 
@@ -103,7 +106,8 @@ void Optimizer::step_adafactor(const std::vector<Tensor>& group) {
     gradient = wide("float", widened);
     if (is_new(tensor)) {
       const bool is_factored = tensor.shape().rank() > 1;
-      state_.push_back(wide("exp_avg_sq", is_factored ? numel / tensor.size(-1) + numel / tensor.size(-2) : numel));
+      state_.push_back(wide(
+          "exp_avg_sq", tensor.copies() * (is_factored ? numel / tensor.size(-1) + numel / tensor.size(-2) : numel)));
     }
     weights = {};
     weights = wide("float", widened);

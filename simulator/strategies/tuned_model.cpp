@@ -45,13 +45,19 @@ Count numel_of(const Parameters& parameters) {
 
 Bytes bytes_of(const Parameters& parameters) {
   Bytes total = 0;
-  for (const Parameter* parameter : parameters) total += parameter->tensor.bytes();
+  for (const Parameter* parameter : parameters) total += parameter->bytes();
   return total;
 }
 
 Tensor buffer_for(const Parameter& parameter, const char* op, Role role, Count numel, DType dtype, Place place) {
   const Scoped owner(runtime().scope.module, parameter.owner);
-  return buffer(op, role, numel, dtype, place);
+
+  return buffer_of_copies(op, role, parameter.copies(), numel, dtype, place);
+}
+
+Tensor temporary_for(const Parameter& parameter, const char* op, Role role, Count numel, DType dtype) {
+  const Scoped owner(runtime().scope.module, parameter.owner);
+  return buffer(op, role, numel, dtype);
 }
 
 TunedModel::TunedModel(const Scenario& scenario)
@@ -73,7 +79,7 @@ TunedModel::TunedModel(const Scenario& scenario)
 
 TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Job& job) try
     : job_(job),
-      spec_(spec),
+      spec_(with_expert_breaks(spec, job)),
       model_(spec_, kernels_for(job, spec)),
       base_(model_.parameters()),
       total_parameters_(numel_of(base_)) {
@@ -181,13 +187,15 @@ void TunedModel::load_on_device() const {
       continue;
     }
     const QuantizedWeight& weight = (*next_quantized++)->quantized.value();
-    const Tensor whole = buffer_for(*parameter, "weight", Role::weights,
-                                    weight.format->is_bitsandbytes() ? weight.shape.numel() : 0, weight.dtype);
+    const Tensor whole = temporary_for(*parameter, "weight", Role::weights,
+                                       weight.format->is_bitsandbytes() ? weight.shape.numel() : 0, weight.dtype);
     const bool comes_twice =
         weight.format->method == Quantization::Method::bnb8 && state.behaviour.int8_weights_arrive_twice;
-    const Tensor again = buffer_for(*parameter, "weight", Role::weights, comes_twice ? whole.numel() : 0, weight.dtype);
+    const Tensor again =
+        temporary_for(*parameter, "weight", Role::weights, comes_twice ? whole.numel() : 0, weight.dtype);
     give_data(*parameter, parameter->tensor.dtype());
-    scales_.push_back(buffer_for(*parameter, "scales", Role::weights, weight.bytes_of_scales(), DType::int8));
+    scales_.push_back(
+        buffer_for(*parameter, "scales", Role::weights, parameter->copies() * weight.bytes_of_scales(), DType::int8));
   }
   load_buffers();
   for (const Parameter* parameter : base_) {
@@ -206,7 +214,8 @@ void TunedModel::load_on_host() const {
     const QuantizedWeight& weight = layer->quantized.value();
     const Tensor whole = buffer("weight", Role::weights, weight.shape.numel(), weight.dtype);
     const Tensor packed = buffer("weight", Role::weights, weight.packed.bytes(), DType::int8);
-    scales_.push_back(buffer("scales", Role::weights, weight.bytes_of_scales(), DType::int8));
+    scales_.push_back(buffer_of_copies("scales", Role::weights, layer->copies(),
+                                       layer->copies() * weight.bytes_of_scales(), DType::int8));
   }
   load_buffers();
   for (const Parameter* parameter : all_) {
@@ -225,7 +234,7 @@ void TunedModel::merge_adapter(const Lora& lora) const {
   for (const Linear* layer : model_.all<Linear>()) {
     const bool is_adapted = lora.targets.empty() ? layer != model_.lm_head : mentions_any(layer->name(), lora.targets);
     if (!is_adapted) continue;
-    numel += lora.rank * (layer->in_features() + layer->out_features());
+    numel += layer->copies() * lora.rank * (layer->in_features() + layer->out_features());
     largest = std::max(largest, layer->in_features() * layer->out_features());
   }
   for (const Parameter* parameter : base_) {

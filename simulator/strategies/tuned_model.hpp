@@ -72,4 +72,7 @@ class TunedModel {
 Tensor buffer_for(const Parameter& parameter, const char* op, Role role, Count numel, DType dtype,
                   Place place = Place::device);
 
+// The same for one that the copies of a bundle make in turn.
+Tensor temporary_for(const Parameter& parameter, const char* op, Role role, Count numel, DType dtype);
+
 }  // namespace memplan

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "simulator/strategies/lora.hpp"
+#include "support/text.hpp"
 
 namespace memplan {
 
@@ -143,6 +144,24 @@ std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const
 
 bool mentions_any(const std::string& name, const std::vector<std::string>& parts) {
   return std::ranges::any_of(parts, [&](const std::string& part) { return name.find(part) != std::string::npos; });
+}
+
+ModelSpec with_expert_breaks(ModelSpec spec, const Job& job) {
+  if (spec.experts() == nullptr) return spec;
+  if (job.tuning == Tuning::freeze) {
+    const Count first = job.freeze.layers > 0 ? spec.depth() - job.freeze.layers : 0;
+    spec.expert_breaks.insert({first, first + std::abs(job.freeze.layers)});
+  }
+  for (const Names* names : {&job.lora.targets, &job.lora.whole_modules}) {
+    for (const std::string& name : *names) {
+      for (const std::string& part : split(name, '.')) {
+        const double index = parse_number(part).value_or(-1);
+        if (index < 0 || index >= static_cast<double>(spec.experts()->count)) continue;
+        spec.expert_breaks.insert({static_cast<Count>(index), static_cast<Count>(index) + 1});
+      }
+    }
+  }
+  return spec;
 }
 
 void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {

@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "simulator/tensors/bundle.hpp"
 #include "simulator/tensors/spending.hpp"
 
 namespace memplan {
@@ -28,10 +29,12 @@ class AccumulateGrad final : public Node {
       const bool can_take = grad.impl().is_unique() && grad.layout().is_contiguous();
       leaf_.set_grad(can_take ? grad.detach() : empty("clone", grad.shape(), grad.dtype()));
       if (parameter >= 0) leaf_.grad().set_role(Role::gradients);
+      multiply_gradient(leaf_.grad(), leaf_.copies());
     } else {
       spend_in_place(grad.bytes());
     }
     incoming = {};
+    const Scoped whole_bundle(runtime().scope.repeats, 1);
     if (parameter >= 0 && runtime().gradient_hooks != nullptr) runtime().gradient_hooks->after_gradient(parameter);
     return {};
   }

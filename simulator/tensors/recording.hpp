@@ -67,7 +67,8 @@ struct Event {
   Kind kind = Kind::allocate;
   Place place = Place::device;
   Stream stream = Stream::compute;
-  bool is_workspace = false;  // allocated inside a kernel, so not a tensor that the tracer could see
+
+  std::uint8_t blocks = 1;  // The storage of a bundle is this many equal requests to the allocator.
 
   // What it does to a sum of live bytes.
   int sign() const { return kind == Kind::allocate ? 1 : kind <= Kind::free_after_stream ? -1 : 0; }
@@ -101,6 +102,8 @@ struct Recording {
   std::vector<Origin> origins;  // by StorageId
   std::vector<std::string> module_names;
 
+  // It was allocated inside a kernel, and so is no tensor that the tracer could see.
+  bool is_workspace(const Event& event) const { return roles[event.id] == Role::workspace; }
   std::string describe(StorageId storage) const { return origins[storage].describe(); }
   std::string module_of(StorageId storage) const;
 };

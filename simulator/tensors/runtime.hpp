@@ -14,6 +14,7 @@
 
 namespace memplan {
 
+class Bundle;
 class Holding;
 class Module;
 class SavedTensorHooks;
@@ -58,6 +59,11 @@ struct Runtime {
     work.*kind += static_cast<double>(amount) * scope.repeats;
   }
 
+  // A kernel's two inputs and its output have to fit in the cache together.
+  double Work::*traffic_of(Bytes tensor) const {
+    return 3 * tensor <= cache_bytes ? &Work::cached_bytes : &Work::memory_bytes;
+  }
+
   Recording& recording;
   const Device& device;
   const Behaviour& behaviour;
@@ -69,6 +75,7 @@ struct Runtime {
   Hooks* gradient_hooks = nullptr;
   SavedTensorHooks* saved_tensor_hooks = nullptr;
   Observer* observer = nullptr;
+  Bundle* bundle = nullptr;
   std::vector<const Holding*> holdings;  // that are alive
   bool training = true;
   bool adapters_are_off = false;
@@ -76,6 +83,7 @@ struct Runtime {
   bool in_backward = false;  // autograd has its own thread, and so its own cuBLAS workspace
   bool zero3_linear = false;
   bool accumulates_in_products = false;  // Transformer Engine adds a weight's gradient straight into Megatron's buffer
+  Bytes cache_bytes = device.cache();
   Count ranks_per_node = 1;
   std::uint64_t next_sequence = 0;
   ModuleId next_module = 0;

@@ -14,9 +14,9 @@ inline void spend_in_place(Bytes bytes) {
 enum class Overlap { none, with_compute };
 
 // An all-gather or a reduce-scatter of a tensor whose whole has this size.
-inline void exchange(Bytes bytes, Overlap overlap = Overlap::none) {
-  runtime().spend(&Work::launches, 1);
-  runtime().spend(&Work::collectives, 1);
+inline void exchange(Bytes bytes, Overlap overlap = Overlap::none, Count collectives = 1) {
+  runtime().spend(&Work::launches, collectives);
+  runtime().spend(&Work::collectives, collectives);
   runtime().spend(overlap == Overlap::none ? &Work::link_bytes : &Work::hidden_link_bytes, bytes);
 }
 

@@ -1,6 +1,7 @@
 #include "simulator/tensors/tensor.hpp"
 
 #include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/bundle.hpp"
 #include "simulator/tensors/runtime.hpp"
 
 namespace memplan {
@@ -22,22 +23,24 @@ Tensor without_storage(const Layout& layout, DType dtype) { return handle(layout
   if (state.observer != nullptr) state.observer->on_allocation(storage, origin);
 }
 
-Tensor allocate(const char* op, const Layout& layout, DType dtype, Place place, Role role) {
+[[gnu::always_inline]] inline void release(const Storage& storage) {
+  Event& event = runtime().recording.events.emplace_back(storage.allocation);
+  event.kind = storage.used_on_other_stream ? Event::Kind::free_after_stream : Event::Kind::free;
+  if (Observer* observer = runtime().observer) observer->on_release(storage);
+}
+
+Tensor allocate(const char* op, const Layout& layout, DType dtype, Place place, Role role, std::uint8_t blocks = 1) {
   const Bytes bytes = layout.sizes.numel() * size_of(dtype);
   if (bytes == 0) return without_storage(layout, dtype);
   Runtime& state = runtime();
   Recording& recording = state.recording;
-  const Event event{bytes,
-                    static_cast<StorageId>(recording.roles.size()),
-                    Event::Kind::allocate,
-                    place,
-                    state.stream,
-                    role == Role::workspace};
+  const Event event{bytes, static_cast<StorageId>(recording.roles.size()), Event::Kind::allocate, place, state.stream,
+                    blocks};
   recording.events.push_back(event);
   recording.roles.push_back(role);
   if (place == Place::device) {  // one kernel writes it, and another reads it
-    state.spend(&Work::launches, role != Role::workspace);
-    state.spend(&Work::memory_bytes, 2 * bytes);
+    state.spend(&Work::launches, role != Role::workspace ? blocks : 0);
+    state.spend(state.traffic_of(bytes), 2 * bytes);
   }
   auto* storage = new Storage{.allocation = event, .op = op};
   Tensor tensor = handle(layout, dtype, Ref(storage));
@@ -51,10 +54,22 @@ TensorImpl::TensorImpl(DType dtype, const Layout& layout, Ref<Storage> storage)
     : dtype(dtype), layout(layout), storage(std::move(storage)) {}
 
 void destroy(Storage* storage) {
-  Event& event = runtime().recording.events.emplace_back(storage->allocation);
-  event.kind = storage->used_on_other_stream ? Event::Kind::free_after_stream : Event::Kind::free;
-  if (Observer* observer = runtime().observer) observer->on_release(*storage);
+  release(*storage);
   delete storage;
+}
+
+void multiply(Storage& storage, DType dtype, Count copies) {
+  release(storage);
+  Recording& recording = runtime().recording;
+  Event& event = storage.allocation;
+  const Shape shape{copies, event.bytes / size_of(dtype)};
+  const Role role = recording.roles[event.id];
+  event.id = static_cast<StorageId>(recording.roles.size());
+  event.bytes *= copies;
+  event.blocks = static_cast<std::uint8_t>(copies);
+  recording.events.push_back(event);
+  recording.roles.push_back(role);
+  tell_origin(storage, shape, dtype);
 }
 
 [[gnu::noinline]] void destroy(TensorImpl* tensor) {
@@ -86,7 +101,9 @@ void Tensor::record_stream() const {
 }
 
 Tensor empty(const char* op, const Layout& layout, DType dtype, Place place) {
-  return allocate(op, layout, dtype, place, runtime().scope.role);
+  Tensor tensor = allocate(op, layout, dtype, place, runtime().scope.role);
+  if (Bundle* bundle = runtime().bundle; bundle != nullptr && tensor.has_data()) bundle->watch(tensor);
+  return tensor;
 }
 
 Tensor empty_like(const char* op, const Tensor& like, DType dtype) {
@@ -96,6 +113,10 @@ Tensor empty_like(const char* op, const Tensor& like, DType dtype) {
 
 Tensor buffer(const char* op, Role role, Count numel, DType dtype, Place place) {
   return allocate(op, Layout::contiguous({numel}), dtype, place, role);
+}
+
+Tensor buffer_of_copies(const char* op, Role role, Count copies, Count numel, DType dtype, Place place) {
+  return allocate(op, Layout::contiguous({numel}), dtype, place, role, static_cast<std::uint8_t>(copies));
 }
 
 Tensor workspace(const char* op, const Shape& shape, DType dtype) {

@@ -33,8 +33,9 @@ struct TensorImpl : Recycled {
   DType dtype;
   bool is_view = false;  // a view keeps its base alive, so autograd never adds into it
   bool requires_grad = false;
-  int parameter = -1;      // its index in the model, if it is one
-  std::uint32_t slot = 0;  // for an Observer's use
+  std::uint8_t copies = 1;  // of a parameter in a bundle, and of its gradient
+  int parameter = -1;       // its index in the model, if it is one
+  std::uint32_t slot = 0;   // for an Observer's use
   Layout layout;
   Ref<Storage> storage;
   Ref<Node> grad_fn;
@@ -59,6 +60,8 @@ class Tensor {
   Count numel() const { return shape().numel(); }
   DType dtype() const { return impl_->dtype; }
   Bytes bytes() const { return numel() * size_of(dtype()); }
+  Count copies() const { return impl_->copies; }
+  Count numel_of_copies() const { return numel() * copies(); }
   bool has_data() const { return static_cast<bool>(impl_->storage); }
   Place place() const { return has_data() ? impl_->storage->allocation.place : Place::device; }
   bool is_on_device() const { return has_data() && impl_->storage->allocation.place == Place::device; }
@@ -92,8 +95,13 @@ inline Tensor empty(const char* op, const Shape& shape, DType dtype, Place place
 Tensor empty_like(const char* op, const Tensor& like, DType dtype);
 inline Tensor empty_like(const char* op, const Tensor& like) { return empty_like(op, like, like.dtype()); }
 Tensor buffer(const char* op, Role role, Count numel, DType dtype, Place place = Place::device);
+// `numel` counts the elements of all the copies.
+Tensor buffer_of_copies(const char* op, Role role, Count copies, Count numel, DType dtype, Place place = Place::device);
 Tensor workspace(const char* op, const Shape& shape, DType dtype);
 
 Tensor without_data(const Shape& shape, DType dtype);
+
+// Makes the storage stand for so many of its size. To all who watch, it is freed and allocated anew.
+void multiply(Storage& storage, DType dtype, Count copies);
 
 }  // namespace memplan

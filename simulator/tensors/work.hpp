@@ -6,9 +6,14 @@ namespace memplan {
 
 // What a rank does in one pass, in units that depend on no device's speed.
 struct Work {
-  double launches = 0;      // of kernels and collectives
-  double module_hooks = 0;  // ZeRO-3's
+  double launches = 0;         // of kernels and collectives
+  double module_hooks = 0;     // of ZeRO-3 and FSDP
+  double parameter_hooks = 0;  // DeepSpeed fetches a parameter, or takes in its gradient
+  double shard_views = 0;      // that ZeRO-3 makes of each rank's part of a parameter
+  double dequantizations = 0;
+  double dequantized_weights = 0;
   double memory_bytes = 0;  // read and written on the device
+  double cached_bytes = 0;  // the same, of tensors that are small enough to stay in its cache
   double matmul_flops = 0;
   double fp32_matmul_flops = 0;
   double attention_flops = 0;
@@ -19,7 +24,7 @@ struct Work {
   double pinned_bytes = 0;       // to and from the host
   double pageable_bytes = 0;
   double nvme_bytes = 0;
-  double host_updates = 0;  // parameters that the CPU steps
+  double host_update_bytes = 0;  // of the weights that the CPU steps
 };
 
 struct Pass {

@@ -2,7 +2,6 @@
 
 #include <numeric>
 
-#include "model_specs/families/liger_loss.hpp"
 #include "trainers/llamafactory/job.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
@@ -103,7 +102,8 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, 
   model.liger.patches_built_model = !train.flag("enable_liger_kernel");
   if (!is_language_modelling(job.objective)) {
     // Liger 0.4 replaces only the class in every family.
-    model.liger.cross_entropy = std::exchange(model.liger.loss, false) && takes_liger_cross_entropy(*model.family) &&
+    model.liger.cross_entropy = std::exchange(model.liger.loss, false) &&
+                                model.family->ecosystem.takes_liger_cross_entropy &&
                                 scenario.stack.is_at_least("liger-kernel", {0, 5});
   }
   return model;

@@ -29,7 +29,7 @@ Parameters wrap(const Module& module, const Fsdp& config, bool wraps_adapters, s
   }
   const bool by_size = config.wrapping == Fsdp::Wrapping::by_size && !wraps_adapters;
   const bool wraps_layers = config.wrapping == Fsdp::Wrapping::by_layer || wraps_adapters;
-  const bool is_unit = by_size ? numel_of(own) >= config.fewest_wrapped
+  const bool is_unit = by_size ? numel_of(own) / module.copies() >= config.fewest_wrapped
                                : is_adapter || (wraps_layers && dynamic_cast<const Block*>(&module) != nullptr);
   if (!is_unit || module.name().empty()) return own;
   units.push_back({&module, own});

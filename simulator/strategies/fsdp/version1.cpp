@@ -9,6 +9,7 @@
 #include "simulator/strategies/fsdp/versions.hpp"
 #include "simulator/strategies/plain_engine.hpp"
 #include "simulator/tensors/autograd.hpp"
+#include "simulator/tensors/bundle.hpp"
 #include "simulator/tensors/spending.hpp"
 
 namespace memplan {
@@ -190,6 +191,7 @@ class Fsdp1 final : public FsdpEngine {
   void gather(FlatParameter& flat, bool is_ahead) const {
     if (flat.gathered && (!config_.offloads || config_.group == 1)) return;
     const Scoped stream(runtime().stream, Stream::gather);
+    const Scoped whole_bundle(runtime().scope.repeats, 1);
     const Count numel = flat.shard.numel();
     const bool casts = flat.compute_dtype != flat.shard.dtype();
     Tensor slice = buffer("cast shard", Role::gathered_weights, casts ? numel : 0, flat.compute_dtype);
@@ -237,8 +239,9 @@ class Fsdp1 final : public FsdpEngine {
     for (const Parameter* parameter : units_[unit].parameters) {
       if (!parameter->is_trainable()) continue;
       const Tensor view = parameter->tensor.detach();
-      on_backward(view, {joint}, {}, [this, unit](const Node&, const Tensor& grad) {
+      on_backward(view, {joint}, {}, [this, unit, copies = parameter->copies()](const Node&, const Tensor& grad) {
         grad.set_role(Role::gradients);
+        multiply_gradient(grad, copies);
         flats_[unit].arrived.push_back(grad);
         return Gradients{without_data({1}, DType::fp32)};
       });
@@ -324,10 +327,11 @@ class Fsdp1 final : public FsdpEngine {
 
   // Autograd joins the gradients, and then _post_backward_hook calls _reduce_grad.
   void reduce(std::size_t unit) {
+    const Scoped whole_bundle(runtime().scope.repeats, 1);
     FlatParameter& flat = flats_[unit];
     {
       Count missing = numel_of(units_[unit].parameters);
-      for (const Tensor& gradient : flat.arrived) missing -= gradient.numel();
+      for (const Tensor& gradient : flat.arrived) missing -= gradient.numel_of_copies();
       const Tensor zeros = buffer("zeros", Role::gradients, missing, flat.compute_dtype);
       const Tensor joined = buffer("cat", Role::gradients, flat.numel, flat.compute_dtype);
       flat.arrived.clear();

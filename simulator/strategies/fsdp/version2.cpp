@@ -142,14 +142,15 @@ class Fsdp2 final : public FsdpEngine {
     const Count numel = padded_numel(parameter) / config_.group;
     const Count rows = parameter.tensor.size(0);
     const Count short_chunks = config_.fills_from_rank0 ? config_.group - rows / ceil_div(rows, config_.group) : 0;
-    const Tensor whole =
-        buffer_for(parameter, "weight", Role::weights, parameter.tensor.has_data() ? 0 : parameter.numel(), dtype);
+    const Tensor whole = temporary_for(parameter, "weight", Role::weights,
+                                       parameter.tensor.has_data() ? 0 : parameter.numel_of_one(), dtype);
     // Rank 0 pads each short or empty chunk before it scatters (tensor/placement_types.py, Shard._shard_tensor).
     std::vector<Tensor> padded(short_chunks);
-    for (Tensor& chunk : padded) chunk = buffer_for(parameter, "pad", Role::weights, numel, dtype);
+    for (Tensor& chunk : padded)
+      chunk = temporary_for(parameter, "pad", Role::weights, numel / parameter.copies(), dtype);
     const Tensor shard = buffer_for(parameter, "shard", Role::weights, numel, dtype);
     padded.clear();
-    largest_gather_ = std::max(largest_gather_, parameter.numel());
+    largest_gather_ = std::max(largest_gather_, parameter.numel_of_one());
     return config_.offloads ? buffer_for(parameter, "shard", Role::weights, numel, dtype, Place::pinned) : shard;
   }
 

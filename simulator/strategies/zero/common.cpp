@@ -1,5 +1,7 @@
 #include "simulator/strategies/zero/common.hpp"
 
+#include <algorithm>
+
 #include "simulator/strategies/saving.hpp"
 
 namespace memplan {
@@ -17,6 +19,11 @@ Tensor converted(Count numel, DType from, DType to, Role role) {
 Tensor host_buffer(const char* op, Role role, Count numel, DType dtype, bool pins) {
   const Tensor pageable = buffer(op, role, numel, dtype, Place::host);
   return pins ? buffer(op, role, numel, dtype, Place::pinned) : pageable;
+}
+
+Count buckets_filled(const Parameters& waiting, Count bucket) {
+  const Parameter& first = *waiting.front();
+  return ceil_div(first.copies(), std::max<Count>(bucket / first.numel_of_one(), 1));
 }
 
 void all_reduce_in_chunks(const std::vector<Count>& sizes, Count limit, DType dtype, DType sent) {
@@ -60,7 +67,7 @@ void ReplicatedEngine::save_with(const std::vector<Tensor>& masters, const std::
 void ReplicatedEngine::resume_with(const std::vector<Tensor>& masters) const {
   pass_through_host("resume", bytes_of(model_.saved()));
   Bytes state = 0;
-  for (const Tensor& master : masters) state += 3 * master.bytes();
+  for (const Tensor& master : masters) state += 3 * master.copies() * master.bytes();
   pass_through_host("resume", state);
 }
 

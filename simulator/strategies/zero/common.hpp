@@ -15,6 +15,9 @@ Tensor converted(Count numel, DType from, DType to, Role role);
 // A host tensor that is made and then, if `pins`, copied to pinned memory.
 Tensor host_buffer(const char* op, Role role, Count numel, DType dtype, bool pins);
 
+// The buckets that DeepSpeed sends for these gradients. That is one, unless they are a bundle that overfills it.
+Count buckets_filled(const Parameters& waiting, Count bucket);
+
 inline constexpr Count kStage0Chunk = 500'000'000;
 
 // Mirrors runtime/engine.py, DeepSpeedEngine.allreduce_no_retain. Tensors join a chunk until it is over `limit`. A

@@ -32,7 +32,8 @@ Coordinator::Coordinator(const TunedModel& model, const DeepSpeed& config, Shard
   Count total = 0;
   for (Parameter* parameter : model.all()) {
     const Count numel = parameter->numel();
-    if (numel > config.persistence_threshold || total + numel > config.model_persistence_threshold) continue;
+    if (parameter->numel_of_one() > config.persistence_threshold || total + numel > config.model_persistence_threshold)
+      continue;
     state(*parameter).persists = true;
     persistent_.push_back(parameter);
     total += numel;
@@ -64,6 +65,7 @@ void Coordinator::start_forward() {
   settle_prefetches();
   trace_ = trace_ == Trace::none ? Trace::recording : Trace::complete;
   next_use_ = 0;
+  fetched_early_ = 0;
   step_ = 0;
   gathered_numel_ = 0;  // though some may still be gathered
 }
@@ -183,7 +185,10 @@ void Coordinator::fetch(const Module& module) {
   const Parameters& needed = is_unannounced ? module.own_parameters() : needed_by(module);
   runtime().spend(&Work::module_hooks, 1);
   start_gather(needed, Overlap::none);
-  for (const Parameter* parameter : needed) add_use(module, *parameter);
+  for (const Parameter* parameter : needed) {
+    runtime().spend(&Work::parameter_hooks, parameter->copies());
+    add_use(module, *parameter);
+  }
   shards_.wait(needed);
   if (trace_ == Trace::complete) prefetch(module);
   ++step_;
@@ -197,13 +202,17 @@ void Coordinator::prefetch(const Module& module) {
   }
   const Count budget = std::min(config_.max_live - gathered_numel_, config_.prefetch_bucket);
   Parameters ahead;
-  for (Count numel = 0; next_use_ < order_.size() && numel < budget; ++next_use_) {
+  Count numel = fetched_early_;
+  for (; next_use_ < order_.size() && numel < budget; ++next_use_) {
     const auto [parameter, step] = order_[next_use_];
     state(*parameter).fetched_for = std::max(state(*parameter).fetched_for, step);
     if (shards_.status(*parameter) != Shards::Status::partitioned || std::ranges::count(ahead, parameter) > 0) continue;
     ahead.push_back(parameter);
     numel += parameter->numel();
   }
+  // DeepSpeed would have stopped within a bundle, and fetched the rest of it at the next calls.
+  const bool is_in_bundle = ahead.empty() ? fetched_early_ > 0 : ahead.back()->copies() > 1;
+  fetched_early_ = is_in_bundle && !module.is_leaf ? std::max<Count>(numel - std::max<Count>(budget, 0), 0) : 0;
   start_gather(ahead, Overlap::with_compute);
 }
 

@@ -93,6 +93,7 @@ class Coordinator final : public Hooks {
   std::size_t next_use_ = 0;
   int step_ = 0;
   Count gathered_numel_ = 0;
+  Count fetched_early_ = 0;  // elements of a bundle, past the last prefetch's budget
 };
 
 }  // namespace memplan

@@ -23,6 +23,7 @@ void FlatGradients::renew_buckets() {
 
 // Mirrors reduce_independent_p_g_buckets_and_remove_grads.
 void FlatGradients::add(const Parameter& parameter, bool ends_step) {
+  runtime().spend(&Work::parameter_hooks, parameter.copies());
   if (waiting_numel_ + parameter.numel() > config_.reduce_bucket) reduce(ends_step);
   if (config_.has_contiguous_gradients && parameter.numel() <= config_.reduce_bucket) {
     spend_in_place(parameter.numel() * size_of(dtype_));

@@ -48,8 +48,8 @@ void LoadedShards::load_partitioned(const TunedModel& model, DType dtype) {
 
 // A weight is made in the checkpoint's dtype, and then cast.
 Tensor LoadedShards::build(const Parameter& like, DType dtype) const {
-  const Tensor first = buffer_for(like, "weight", Role::weights, like.numel(), checkpoint_dtype_);
-  return dtype == checkpoint_dtype_ ? first : buffer_for(like, "weight", Role::weights, like.numel(), dtype);
+  const Tensor first = temporary_for(like, "weight", Role::weights, like.numel_of_one(), checkpoint_dtype_);
+  return dtype == checkpoint_dtype_ ? first : temporary_for(like, "weight", Role::weights, like.numel_of_one(), dtype);
 }
 
 // A tied head is first built with a weight of its own.

@@ -1,6 +1,7 @@
 #include "simulator/strategies/zero/sharded_gradients.hpp"
 
 #include <algorithm>
+#include <cstdint>
 
 #include "simulator/strategies/zero/common.hpp"
 #include "simulator/tensors/spending.hpp"
@@ -40,6 +41,8 @@ ShardedGradients::ShardedGradients(const TunedModel& model, const Job& job, cons
 void ShardedGradients::add(Parameter& parameter, bool ends_step) {
   const DType dtype = parameter.tensor.dtype();
   Bucket& bucket = buckets_.at(dtype);
+  runtime().spend(&Work::parameter_hooks, parameter.copies());
+  runtime().spend(&Work::shard_views, ranks_ * parameter.copies());
   if (bucket.waiting_numel + parameter.numel() > config_.reduce_bucket) reduce(bucket, ends_step);
   if (bucket.buffer && parameter.numel() <= config_.reduce_bucket) {
     const Scoped stream(runtime().stream, stream_);
@@ -64,7 +67,8 @@ void ShardedGradients::reduce(Bucket& bucket, bool ends_step) {
   const DType dtype = bucket.sums.dtype();
   const Scoped stream(runtime().stream, stream_);
   exchange(bucket.waiting_numel * size_of(dtype),
-           config_.overlaps_communication ? Overlap::with_compute : Overlap::none);
+           config_.overlaps_communication ? Overlap::with_compute : Overlap::none,
+           buckets_filled(bucket.waiting, config_.reduce_bucket));
   Tensor reduced;
   if (!config_.reduces_scattered && bucket.buffer && bucket.waiting_numel <= config_.reduce_bucket) {
     const bool copies = ranks_ > 1 && runtime().behaviour.stage3_rescales_bucket;
@@ -86,7 +90,8 @@ void ShardedGradients::reduce(Bucket& bucket, bool ends_step) {
 void ShardedGradients::store(const Parameter& parameter, Place sums, bool ends_step) const {
   constexpr Count kNormChunk = 250'000'000;
   const Scoped owner(runtime().scope.module, parameter.owner);
-  const Count numel = shards_.shard_numel(parameter);
+  const Count numel = shards_.shard_numel(parameter) / parameter.copies();
+  const Scoped in_turn(runtime().scope.repeats, static_cast<std::uint16_t>(parameter.copies()));
   const DType dtype = parameter.tensor.dtype();
   const Tensor sum = config_.optimizer_offload ? buffer("gradient shard", Role::gradients, numel, dtype) : Tensor();
   spend_in_place(numel * size_of(dtype));

@@ -118,7 +118,8 @@ void ShardedOptimizer::step() {
   const bool is_on_device = !config_.optimizer_offload;
   for (const SubGroup& sub_group : sub_groups_) {
     for (const Parameter* parameter : sub_group.parameters) {  // for the norm
-      if (is_on_device) converted(shards_.shard_numel(*parameter), sub_group.dtype, DType::fp64, Role::gradients);
+      if (is_on_device)
+        converted(shards_.shard_numel(*parameter) / parameter->copies(), sub_group.dtype, DType::fp64, Role::gradients);
     }
   }
   for (const SubGroup& sub_group : sub_groups_) {
@@ -131,7 +132,7 @@ void ShardedOptimizer::step() {
     }
     if (sub_group.is_swapped) {
       runtime().spend(&Work::nvme_bytes, 2 * sub_group.master.bytes());  // in, and out again
-      runtime().spend(&Work::host_updates, sub_group.numel);
+      runtime().spend(&Work::host_update_bytes, sub_group.numel * size_of(DType::fp32));
     } else {
       optimizer_.step({sub_group.master});
     }

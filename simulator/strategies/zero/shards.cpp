@@ -35,13 +35,14 @@ Tensor Shards::make_shard(const Parameter& parameter) const {
   const Offload& offload = config_.parameter_offload;
   const Count numel = shard_numel(parameter);
   const DType dtype = parameter.tensor.dtype();
-  if (!offload) return buffer("shard", Role::weights, numel, dtype);
-  if (!offload.to_nvme() || numel * size_of(dtype) < kSmallestSwapped) {
+  const Count of_one = numel / parameter.copies();
+  if (!offload) return buffer_for(parameter, "shard", Role::weights, numel, dtype);
+  if (!offload.to_nvme() || of_one * size_of(dtype) < kSmallestSwapped) {
     return host_buffer("shard", Role::weights, numel, dtype, offload.pins_memory);
   }
-  if (numel > offload.buffer_size) {
+  if (of_one > offload.buffer_size) {
     throw SettingError(Setting::nvme_buffer, fmt::format("{}: cannot hold a shard of {}; write {} or more",
-                                                         offload.buffer_size, parameter.name, numel));
+                                                         offload.buffer_size, parameter.name, of_one));
   }
   return buffer("shard", Role::weights, numel, dtype, Place::nvme);
 }
@@ -88,7 +89,7 @@ void Shards::start_gather(const Parameters& parameters, Overlap overlap) {
   gather->started_as = gathers_started_++;
   if (ranks_ == 1) {
     for (const Parameter* parameter : parameters) parameter->tensor.set_data(shard_on_device(*parameter));
-  } else if (parameters.size() == 1) {
+  } else if (parameters.size() == 1 && parameters.front()->copies() == 1) {
     const Parameter& only = *parameters.front();
     only.tensor.set_data(whole(only, shard_numel(only) * ranks_));
     shard_on_device(only);
@@ -110,6 +111,7 @@ void Shards::start_gather(const Parameters& parameters, Overlap overlap) {
 void Shards::copy_out(const Parameter& parameter) {
   const Scoped stream(runtime().stream, gather_stream_);
   for (const Parameter* member : std::exchange(entry(parameter).gather->parameters, {})) {
+    runtime().spend(&Work::shard_views, 2 * ranks_ * member->copies());  // `narrow` and `record_stream`
     member->tensor.set_data(whole(*member, member->numel()));
     entry(*member).status = Status::gathered;
   }
@@ -121,7 +123,7 @@ void Shards::wait(const Parameters& parameters) {
   Parameters lasting;
   for (Parameter* parameter : parameters) {
     const auto shares_gather = [&](const Parameter* other) {
-      return other != parameter && entry(*other).gather == entry(*parameter).gather;
+      return (other != parameter || other->copies() > 1) && entry(*other).gather == entry(*parameter).gather;
     };
     if (!is_awaited(*parameter) || std::ranges::none_of(parameters, shares_gather)) continue;
     copy_out(*parameter);

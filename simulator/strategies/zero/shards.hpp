@@ -17,7 +17,9 @@ class Shards {
 
   Shards(const TunedModel& model, const DeepSpeed& config, Count ranks);
 
-  Count shard_numel(const Parameter& parameter) const { return ceil_div(parameter.numel(), ranks_); }
+  Count shard_numel(const Parameter& parameter) const {
+    return parameter.copies() * ceil_div(parameter.numel_of_one(), ranks_);
+  }
   Count shard_numel(const Parameters& parameters) const;
   const Tensor& shard(const Parameter& parameter) const { return entry(parameter).shard; }
   void move_shard(const Parameter& parameter, const Tensor& home) { entry(parameter).shard = home; }

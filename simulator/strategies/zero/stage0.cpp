@@ -49,6 +49,7 @@ class Zero0 final : public ReplicatedEngine {
       for (const Parameter* parameter : group) {
         tensors.push_back(dtype_ == DType::fp32 ? parameter->tensor
                                                 : make_master(parameter->numel()).alias(parameter->tensor.shape()));
+        tensors.back().impl()->copies = parameter->tensor.impl()->copies;
       }
       return tensors;
     }
@@ -76,7 +77,7 @@ class Zero0 final : public ReplicatedEngine {
       }
     }
     for (const Tensor& master : all_masters()) {
-      zeros.push_back(buffer("zeros", Role::gradients, master.numel(), DType::fp32));
+      zeros.push_back(buffer("zeros", Role::gradients, master.numel_of_copies(), DType::fp32));
     }
     update();
   }
