@@ -6,12 +6,15 @@
 #include <algorithm>
 #include <cstdio>
 #include <iostream>
+#include <nlohmann/json.hpp>
 
 #include "cli/host/native_host.hpp"
 #include "cli/options.hpp"
+#include "cli/reports/compare_page.hpp"
 #include "cli/reports/compare_table.hpp"
 #include "cli/reports/diagnosis_text.hpp"
 #include "cli/reports/dot_report.hpp"
+#include "cli/reports/explore_text.hpp"
 #include "cli/reports/html_report.hpp"
 #include "cli/reports/json_report.hpp"
 #include "cli/reports/memory_snapshot.hpp"
@@ -45,6 +48,36 @@ OutputFile picture(const char* option, const std::string& path, std::string cont
   return {option, path, std::move(content)};
 }
 
+std::vector<std::string> paths_of(const std::vector<OutputFile>& files) {
+  std::vector<std::string> paths;
+  for (const OutputFile& file : files) {
+    if (!file.is_removed) paths.push_back(file.path);
+  }
+  return paths;
+}
+
+Outcome run_explore(const Options& options, Host& host) {
+  if (const std::string& model = options.model; host.open(model)) {
+    throw InputError(model +
+                     ": this is a file; name a model or its folder, or give a training config to `memplan plan`");
+  }
+  Request request = options.request;
+  const Trainer& trainer = *trainers().front();
+  request.trainer = trainer.id();
+  request.overrides.insert(
+      request.overrides.begin(),
+      trainer.key_of(Setting::model) + '=' + Json(options.model).dump(-1, ' ', false, Json::error_handler_t::replace));
+  const Sources sources = read_sources(request, host);
+  const Exploration found = explore([&](TuningMethod method) { return trainer.made_starter(sources, method, host); });
+  const Reach* chosen = options.method ? &found.methods[static_cast<std::size_t>(*options.method)] : found.suggested();
+  const bool fits = chosen != nullptr && chosen->starter;
+  std::vector<OutputFile> files;
+  if (fits && !options.out.empty()) files = trainer.launch_files(chosen->starter->sources, options.out, host);
+  host.write(files, sources.files);
+  return {status_of(fits),
+          options.json ? exploration_as_json(found) : exploration_as_text(found, chosen, paths_of(files))};
+}
+
 Outcome run_check(const Options& options, Host& host) {
   const Sources sources = read_sources(options.request, host);
   const Report report = check_across_versions(sources);
@@ -70,15 +103,12 @@ Outcome run_plan(const Options& options, Host& host) {
     const Plan& best = planning.plans.front();
     files = sources.trainer->launch_files(best.sources, options.out, host);
   }
-  std::vector<std::string> written;
-  for (const OutputFile& file : files) {
-    if (!file.is_removed) written.push_back(file.path);
-  }
+  const std::vector<std::string> written = paths_of(files);
   if (!options.html.empty()) {
     files.push_back(picture("--html", options.html, plans_as_html(planning), kPageSignature, host));
   }
   host.write(files, sources.files);
-  const std::string text = options.json ? plans_as_json(planning) : plans_as_text(planning, written);
+  const std::string text = options.json ? plans_as_json(planning, sources) : plans_as_text(planning, written);
   if (!options.constraints.needs_deepspeed) return {status_of(is_found), text};
   return {status_of(is_found), is_found ? planning.plans.front().sources.deepspeed.value_or(Document()).as_json() : "",
           text};
@@ -118,6 +148,7 @@ Outcome run_command(const std::vector<std::string>& arguments, Host& host) try {
   Options options = parse_options(arguments, host);
 
   switch (options.command) {
+    case Command::explore: return run_explore(options, host);
     case Command::check: return run_check(options, host);
     case Command::plan: return run_plan(options, host);
     case Command::compare: return run_compare(options, host);

@@ -7,9 +7,14 @@
 #include <cmath>
 #include <sstream>
 
+#include "cli/help.hpp"
+#include "model_specs/families/catalog.hpp"
 #include "support/text.hpp"
 #include "trainers/common/hardware.hpp"
+#include "trainers/common/hub.hpp"
+#include "trainers/common/local_devices.hpp"
 #include "trainers/common/pasted_command.hpp"
+#include "trainers/common/shell.hpp"
 #include "trainers/registry.hpp"
 
 namespace memplan {
@@ -21,57 +26,50 @@ constexpr Count kMostPictures = 1 << 16;
 constexpr Count kMostTotalTokens = 1'000'000'000'000'000;
 constexpr double kMostPrice = 1e12;
 
-constexpr const char* kExamples = R"(Examples:
-  memplan check train.yaml --device a100-80gb --devices 8
-  memplan check model_name_or_path=Qwen/Qwen3-8B bf16=true cutoff_len=8192 --device rtx-4090
-  memplan check --device h200 --html step.html -- llamafactory-cli train --stage sft --model_name_or_path Qwen/Qwen3-8B
-  memplan plan train.yaml --device ascend-910b3 --devices 8 --host-memory 1500 --out planned
-  memplan plan train.yaml --device l40s --devices 4 --goal length --keep deepspeed
-  memplan compare train.yaml --host-memory 512 --total-tokens 2e9 --price h200=3.5 --price l40s=0.9
-  memplan check train.yaml --device l40s --devices 3 --lengths lengths.txt
-  memplan diagnose train.log --config train.yaml --devices 3
+constexpr double kMostGigabytesPerSecond = 1e6;
+constexpr double kMostHours = 1e6;
+constexpr std::size_t kMostCounts = 16;
 
-Exit status: 0 fits (or a plan or a cause was found), 1 does not fit or crashes (or none was), 2 bad input.)";
+// A kind of number, as the help and the errors name it.
+struct Unit {
+  const char* placeholder;
+  const char* words;
+};
+
+constexpr Unit kGibibytes{"GIB", "number of GiB"};
+
+template <typename Number>
+Number read_number(const std::string& name, const std::string& text, Number least, Number most, const char* words) {
+  const std::optional<double> number = parse_number(text);
+  if (!number || *number < static_cast<double>(least) || *number > static_cast<double>(most) ||
+      (std::is_integral_v<Number> && *number != std::floor(*number))) {
+    throw InputError(fmt::format("{} {}: write a {} from {} to {}", name, text, words, least, most));
+  }
+  return static_cast<Number>(*number);
+}
 
 template <typename Number, typename Target>
 CLI::Option* add_number(CLI::App& command, const std::string& name, Target& target, Number least, Number most,
-                        const std::string& help) {
-  constexpr bool kIsWhole = std::is_integral_v<Number>;
+                        const std::string& help,
+                        Unit unit = std::is_integral_v<Number> ? Unit{"N", "whole number"} : kGibibytes) {
   const auto read = [=, &target](const std::string& text) {
-    const std::optional<double> number = parse_number(text);
-    if (!number || *number < static_cast<double>(least) || *number > static_cast<double>(most) ||
-        (kIsWhole && *number != std::floor(*number))) {
-      throw InputError(fmt::format("{} {}: write a {} from {} to {}", name, text,
-                                   kIsWhole ? "whole number" : "number of GiB", least, most));
-    }
-    target = static_cast<Number>(*number);
+    target = read_number(name, text, least, most, unit.words);
   };
-  return command.add_option_function<std::string>(name, read, help)->type_name(kIsWhole ? "N" : "GIB");
+  return command.add_option_function<std::string>(name, read, help)->type_name(unit.placeholder);
 }
 
-void add_job_options(CLI::App& command, Request& request) {
-  command.add_option("--trainer", request.trainer, "Whose settings they are, where they do not say")
-      ->check(CLI::IsMember(trainer_ids()));
-  add_number<Count>(command, "--nodes", request.nodes, 1, kMostRanks, "Nodes (default: as many as the ranks fill)");
+// What a job runs on, apart from the kind and the number of its devices.
+void add_machine_options(CLI::App& command, Request& request) {
+  add_number<Count>(command, "--nodes", request.nodes, 1, kMostRanks,
+                    "How many machines the devices are in (default: as few as usual servers need)");
   add_number<double>(command, "--device-memory", request.device_memory_gib, 1, kMostDeviceGib,
-                     "The total that PyTorch reports");
+                     "A device's memory, as PyTorch reports it");
   add_number<double>(command, "--host-memory", request.host_memory_gib, 1, kMostHostGib,
-                     "RAM of a node (default: the usual for the device)");
-  add_number<Count>(command, "--tokens", request.tokens, 1, kLongestSample,
-                    "Length of every sample (default: the worst batch)");
-  command.add_option("--accelerate", request.accelerate, "The config of `accelerate launch`, for FSDP or DeepSpeed")
-      ->type_name("FILE");
-  command.add_option("--lengths", request.lengths, "The dataset's lengths, from `python -m memplan.lengths`")
-      ->type_name("FILE");
-  add_number<Count>(command, "--image-size", request.media.image_side, 1, kLargestImageSide,
-                    "Every sample holds a square image of this side")
-      ->type_name("PX");
-  add_number<Count>(command, "--images", request.media.images, 0, kMostPictures, "Images in every sample");
-  add_number<Count>(command, "--video-frames", request.media.video_frames, 1, kMostPictures,
-                    "Every sample holds a video of this many frames");
-  command.add_option("--assume-family", request.assumed_family, "Take an unknown model_type for this one")
-      ->type_name("NAME");
-  add_number<double>(command, "--margin", request.margin_gib, 0, kMostDeviceGib, "Device memory to keep free");
+                     "The RAM of each machine (default: what is usual for the device)");
+  add_number<double>(command, "--network", request.network_gb_per_s, 0.01, kMostGigabytesPerSecond,
+                     "The speed of each machine's network; 100 Gbit/s is 12.5", {"GB_PER_S", "number of GB a second"});
+  add_number<double>(command, "--margin", request.margin_gib, 0, kMostDeviceGib,
+                     "Device memory to keep free for safety");
   command.add_option("--env", request.environment, "A variable of the job's environment; may be repeated")
       ->type_name("NAME=VALUE")
       ->allow_extra_args(false);
@@ -79,16 +77,41 @@ void add_job_options(CLI::App& command, Request& request) {
       .add_option("--stack", request.stack,
                   "Library versions, as in transformers=4.51.3,torch=2.6.0 (default: those installed, or the newest)")
       ->type_name("LIST");
+  command
+      .add_option("--assume-family", request.assumed_family,
+                  "Treat a model of an unknown model_type as one of this type")
+      ->type_name("NAME");
 }
 
-void add_hardware_options(CLI::App& command, Request& request) {
-  command.add_option("--device", request.device, "A name from `memplan devices`, or a YAML description")
+void add_job_options(CLI::App& command, Request& request) {
+  add_machine_options(command, request);
+  command.add_option("--trainer", request.trainer, "The program that the settings are for, if they do not show it")
+      ->check(CLI::IsMember(trainer_ids()));
+  add_number<Count>(command, "--tokens", request.tokens, 1, kLongestSample,
+                    "Every sample has this many tokens (default: the worst that the cutoff allows)");
+  command.add_option("--accelerate", request.accelerate, "The config of `accelerate launch`, for FSDP or DeepSpeed")
+      ->type_name("FILE");
+  command.add_option("--lengths", request.lengths, "The lengths of your samples, from `python -m memplan.lengths`")
+      ->type_name("FILE");
+  add_number<Count>(command, "--image-size", request.media.image_side, 1, kLargestImageSide,
+                    "Every sample holds a square image of this side")
+      ->type_name("PX");
+  add_number<Count>(command, "--images", request.media.images, 0, kMostPictures, "Every sample holds this many images");
+  add_number<Count>(command, "--video-frames", request.media.video_frames, 1, kMostPictures,
+                    "Every sample holds a video of this many frames");
+}
+
+void add_hardware_options(CLI::App& command, Request& request, const char* fallback) {
+  command
+      .add_option("--device", request.device,
+                  fmt::format("A name from `memplan devices`, or a YAML description (default: {})", fallback))
       ->type_name("NAME");
-  add_number<Count>(command, "--devices", request.devices, 1, kMostRanks, "Ranks in all (default: 1)");
+  add_number<Count>(command, "--devices", request.devices, 1, kMostRanks,
+                    "How many devices the job runs on, in all machines");
 }
 
 void add_keep_option(CLI::App& command, Constraints& constraints) {
-  command.add_option("--keep", constraints.kept, "Settings that stay as they are")
+  command.add_option("--keep", constraints.kept, "Settings that a plan must leave as they are")
       ->type_name("KEY,…")
       ->delimiter(',')
       ->allow_extra_args(false);
@@ -97,12 +120,10 @@ void add_keep_option(CLI::App& command, Constraints& constraints) {
 void add_allow_option(CLI::App& command, Constraints& constraints, const std::vector<std::string>& choices,
                       const char* help) {
   const auto allow = [&](const std::vector<std::string>& names) {
-    const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-    constraints.allows_8bit_optimizer = has("optimizer");
-    constraints.allows_lora = has("lora");
-    constraints.allows_quantization = has("quantization");
-    constraints.allows_fsdp = has("fsdp");
-    constraints.allows_megatron = has("megatron");
+    for (const std::string& name : names) {
+      constraints.allowed.insert(
+          static_cast<Allowance>(std::ranges::find(kAllowanceNames, name) - kAllowanceNames.begin()));
+    }
   };
   command.add_option_function<std::vector<std::string>>("--allow", allow, help)
       ->check(CLI::IsMember(choices))
@@ -116,14 +137,14 @@ void add_plan_options(CLI::App& command, Options& options) {
     constraints.goal = name == "speed" ? Goal::speed : name == "length" ? Goal::length : Goal::change;
   };
   command
-      .add_option_function<std::string>("--goal", set_goal,
-                                        "The fastest plan (default), the longest cutoff, or the fewest edits")
+      .add_option_function<std::string>(
+          "--goal", set_goal, "What to aim for: the most speed (default), the longest samples, or the fewest changes")
       ->check(CLI::IsMember({"speed", "length", "change"}));
   add_keep_option(command, constraints);
-  add_allow_option(command, constraints, {"optimizer", "lora", "quantization", "fsdp", "megatron"},
-                   "8-bit AdamW, LoRA and 4-bit weights, which change what is learned; other back ends");
-  command.add_option("--out", options.out, "Write train.yaml, launch.sh and the back end's config to this folder")
-      ->type_name("DIR");
+  add_allow_option(command, constraints, {kAllowanceNames.begin(), kAllowanceNames.end()},
+                   "More that a plan may use: 8-bit AdamW, LoRA, 4-bit weights or packing, which change what is "
+                   "learned; or FSDP or Megatron");
+  command.add_option("--out", options.out, "Write the files that run the plan to this folder")->type_name("DIR");
   command
       .add_option_function<std::string>(
           "--print", [&](const std::string&) { constraints.needs_deepspeed = true; },
@@ -137,11 +158,30 @@ void add_diagnose_options(CLI::App& command, Options& options) {
   command.add_option("settings", options.request.overrides, "Any key=value of the job")->type_name("");
   command.add_option("--config", options.request.config, "The job's config, to find the tensor, the length and a fix")
       ->type_name("FILE");
-  add_hardware_options(command, options.request);
+  add_hardware_options(command, options.request, "the one that the log suggests");
+}
+
+void add_explore_options(CLI::App& command, Options& options) {
+  command.add_option("model", options.model, "A name from `memplan models`, an id on the Hub, or a folder")
+      ->type_name("")
+      ->required();
+  command.add_option("settings", options.request.overrides, "Any key=value of LLaMA-Factory, such as cutoff_len=8192")
+      ->type_name("");
+  add_machine_options(command, options.request);
+  command.add_option("--out", options.out, "Write a starter config that trains on demo data to this folder")
+      ->type_name("DIR");
+  const auto set_method = [&](const std::string& name) {
+    options.method = name == "full" ? TuningMethod::full : name == "lora" ? TuningMethod::lora : TuningMethod::qlora;
+  };
+  command
+      .add_option_function<std::string>("--method", set_method,
+                                        "The method of that config (default: the one that suits the hardware)")
+      ->check(CLI::IsMember({"full", "lora", "qlora"}));
 }
 
 struct MarketWords {
   std::vector<std::string> devices;
+  std::vector<std::string> counts;
   std::vector<std::string> prices;
 };
 
@@ -150,13 +190,23 @@ void add_compare_options(CLI::App& command, Options& options, MarketWords& words
       ->type_name("NAME,…")
       ->delimiter(',')
       ->allow_extra_args(false);
-  add_number<Count>(command, "--devices", options.request.devices, 1, kMostRanks,
-                    "Ranks in all (default: the fewest that fit)");
+  command
+      .add_option("--devices", words.counts,
+                  "The numbers of each device to try (default: the fewest that fit, a whole machine, and what a "
+                  "deadline needs)")
+      ->type_name("N,…")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   add_keep_option(command, options.constraints);
-  add_allow_option(command, options.constraints, {"fsdp", "megatron"}, "Other back ends");
+  add_allow_option(command, options.constraints, {"fsdp", "megatron"}, "Plans may also use FSDP or Megatron");
   add_number<Count>(command, "--total-tokens", options.market.total_tokens, 1, kMostTotalTokens,
-                    "Tokens of the whole run, to give its hours");
-  command.add_option("--price", words.prices, "Of one such device for an hour, to give the cost; may be repeated")
+                    "The tokens of the whole run, all epochs together; gives the hours");
+  add_number<double>(command, "--deadline", options.market.deadline_hours, 0.01, kMostHours,
+                     "Recommend only what finishes within this time", {"HOURS", "number of hours"})
+      ->needs("--total-tokens");
+  command
+      .add_option("--price", words.prices,
+                  "What one such device costs for an hour; gives the cost, and may be repeated")
       ->type_name("NAME=PRICE")
       ->allow_extra_args(false)
       ->needs("--total-tokens");
@@ -186,13 +236,25 @@ std::vector<Offer> read_offers(const MarketWords& words, const Host& host) {
   return offers;
 }
 
-void complete_market(bool counts_devices, const MarketWords& words, const Host& host, Options& options) {
+// The job's own batch sizes are for the first of them.
+void read_counts(const MarketWords& words, Options& options) {
+  std::vector<Count>& counts = options.market.counts;
+  if (words.counts.size() > kMostCounts)
+    throw InputError(fmt::format("--devices: name at most {} numbers", kMostCounts));
+  for (const std::string& text : words.counts) {
+    const auto count = read_number<Count>("--devices", text, 1, kMostRanks, "whole number");
+    if (std::ranges::count(counts, count) == 0) counts.push_back(count);
+  }
+  if (!counts.empty()) options.request.devices = counts.front();
+}
+
+void complete_market(const MarketWords& words, const Host& host, Options& options) {
   Request& request = options.request;
   Market& market = options.market;
   market.offers = read_offers(words, host);
   options.compared = words.devices;
-  market.finds_fewest = !counts_devices;
-  if (request.nodes && market.finds_fewest) throw InputError("--nodes: needs --devices");
+  if (market.counts.empty() && request.knows_devices()) market.counts = {request.devices};
+  if (request.nodes && market.counts.size() != 1) throw InputError("--nodes: needs --devices with one number");
   if (request.device_memory_gib) {
     if (market.offers.size() > 1) {
       throw InputError("--device-memory: needs one --device; describe several in YAML files");
@@ -203,10 +265,23 @@ void complete_market(bool counts_devices, const MarketWords& words, const Host& 
   request.device = words.devices.empty() ? market.offers.front().device.name : words.devices.front();
 }
 
-bool needs_device(Command command) { return command == Command::check || command == Command::plan; }
+bool needs_device(Command command) {
+  return command == Command::explore || command == Command::check || command == Command::plan;
+}
+bool takes_config(Command command) {
+  return command == Command::check || command == Command::plan || command == Command::compare;
+}
 
-bool takes_job(Command command) {
-  return needs_device(command) || command == Command::compare || command == Command::diagnose;
+// A folder or a name cannot be a config, but a newcomer will try the model there first.
+void refuse_model(const std::string& config, const Host& host) {
+  if (config.empty() || host.open(config)) return;
+  const bool has_ending = config.ends_with(".yaml") || config.ends_with(".yml") || config.ends_with(".json");
+  const bool is_name = !has_ending && !host.exists(config) && (is_hub_id(config) || find_in_catalog(config));
+  if (!is_name && !host.exists(config + "/config.json")) return;
+  throw InputError(
+      fmt::format("{0}: this looks like a model, and not a training config; `memplan explore {0}` says whether and how "
+                  "you can fine-tune it",
+                  shell_quoted(config)));
 }
 
 // The first argument is the config unless it is a key=value.
@@ -217,6 +292,7 @@ void take_config(const Host& host, Request& request) {
   if (first.find('=') != std::string::npos && !host.open(first)) return;
   request.config = first;
   request.overrides.erase(request.overrides.begin());
+  refuse_model(request.config, host);
 }
 
 }  // namespace
@@ -224,34 +300,41 @@ void take_config(const Host& host, Request& request) {
 Options parse_options(const std::vector<std::string>& arguments, const Host& host) {
   Options options;
   const auto dashes = std::ranges::find(arguments, "--");
-  CLI::App app("Simulates the memory of an LLM fine-tuning job, and finds settings that fit.", "memplan");
-  app.footer(kExamples);
+  CLI::App app("Tells you whether an LLM fine-tuning job fits on your GPUs or NPUs, and finds settings that do.",
+               "memplan");
+  app.footer(kProgramHelp);
   app.set_version_flag("--version", "memplan " MEMPLAN_VERSION);
   app.require_subcommand(0, 1);
-  const auto add_command = [&](const char* name, Command command, const char* help) {
+  const auto add_command = [&](const char* name, Command command, const char* help, const char* examples) {
     CLI::App* added = app.add_subcommand(name, help)->callback([&options, command] { options.command = command; });
-    if (needs_device(command)) add_hardware_options(*added, options.request);
+    if (needs_device(command)) add_hardware_options(*added, options.request, "this machine's cards");
     if (command == Command::diagnose) add_diagnose_options(*added, options);
-    if (takes_job(command)) add_job_options(*added, options.request);
-    if (needs_device(command) || command == Command::compare) {
+    if (takes_config(command) || command == Command::diagnose) add_job_options(*added, options.request);
+    if (takes_config(command)) {
       added->add_option("config", options.request.overrides, "The trainer's YAML or JSON file, then any key=value")
           ->type_name("");
       added->add_option("--html", options.html, "Write a page with charts")->type_name("FILE");
     }
-    added->footer(kExamples);
+    added->footer(examples);
     added->add_flag("--json", options.json, "Print JSON");
     return added;
   };
-  CLI::App* check = add_command("check", Command::check, "Will the job fit, and what fills the device");
+  add_explore_options(*add_command("explore", Command::explore,
+                                   "Say whether and how a model can be fine-tuned on your hardware", kExploreHelp),
+                      options);
+  CLI::App* check =
+      add_command("check", Command::check, "Say whether a job fits, and what fills the device", kCheckHelp);
   check->add_option("--snapshot", options.snapshot, "Write the run for PyTorch's memory viewer")->type_name("FILE");
-  check->add_option("--dot", options.dot, "Write the last layer's lifetime graph for Graphviz")->type_name("FILE");
-  add_plan_options(*add_command("plan", Command::plan, "Find the best settings that fit"), options);
-  CLI::App* compare = add_command("compare", Command::compare, "Plan the job on each kind of device");
+  check->add_option("--dot", options.dot, "Write the last layer's tensors as a graph for Graphviz")->type_name("FILE");
+  add_plan_options(*add_command("plan", Command::plan, "Find the best settings with which a job fits", kPlanHelp),
+                   options);
   MarketWords words;
-  add_compare_options(*compare, options, words);
-  add_command("diagnose", Command::diagnose, "Name the cause of a failed run from its log");
-  add_command("models", Command::models, "List the built-in models");
-  add_command("devices", Command::devices, "List the built-in devices");
+  add_compare_options(
+      *add_command("compare", Command::compare, "Compare hardware for a job, by time and cost", kCompareHelp), options,
+      words);
+  add_command("diagnose", Command::diagnose, "Name the cause of a failed run from its log", kDiagnoseHelp);
+  add_command("models", Command::models, "List the built-in models", kModelsHelp);
+  add_command("devices", Command::devices, "List the built-in devices", kDevicesHelp);
 
   try {
     app.parse(std::vector(std::make_reverse_iterator(dashes), arguments.rend()));
@@ -260,19 +343,25 @@ Options parse_options(const std::vector<std::string>& arguments, const Host& hos
     app.exit(help, text);
     return {.command = Command::help, .help = text.str()};
   } catch (const CLI::ParseError& error) {
-    throw InputError(fmt::format("{}; see `memplan --help`", error.what()));
+    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + ' ';
+    throw InputError(fmt::format("{}; see `memplan {}--help`", error.what(), command));
   }
   if (app.get_subcommands().empty()) {
-    throw InputError("name a command: check, plan, compare, diagnose, models or devices; see `memplan --help`");
+    throw InputError(
+        "name a command: explore, check, plan, compare, diagnose, models or devices; see `memplan --help`");
   }
-  if (options.command != Command::diagnose) take_config(host, options.request);
-  if (!takes_job(options.command)) return options;
-  options.request.counts_devices = app.get_subcommands().front()->count("--devices") > 0;
-  add_pasted_command({dashes == arguments.end() ? dashes : dashes + 1, arguments.end()}, host, options.request);
-  if (options.command == Command::compare) complete_market(options.request.knows_devices(), words, host, options);
-  if (needs_device(options.command) && options.request.device.empty()) {
-    throw InputError("--device: missing; name one that `memplan devices` lists");
+  if (options.command == Command::models || options.command == Command::devices) return options;
+  Request& request = options.request;
+  if (takes_config(options.command)) take_config(host, request);
+  if (options.command == Command::explore && dashes != arguments.end()) {
+    throw InputError(
+        "explore takes a model and no command after --; `memplan check` and `memplan plan` read a command");
   }
+  read_counts(words, options);
+  request.counts_devices = app.get_subcommands().front()->count("--devices") > 0;
+  add_pasted_command({dashes == arguments.end() ? dashes : dashes + 1, arguments.end()}, host, request);
+  if (options.command == Command::compare) complete_market(words, host, options);
+  if (needs_device(options.command) && request.device.empty()) take_local_devices(host, request);
   return options;
 }
 

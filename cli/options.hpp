@@ -9,11 +9,13 @@
 
 namespace memplan {
 
-enum class Command { check, plan, compare, diagnose, models, devices, help };
+enum class Command { explore, check, plan, compare, diagnose, models, devices, help };
 
 struct Options {
   Command command = Command::check;
   Request request;
+  std::string model;  // to explore
+  std::optional<TuningMethod> method;
   Constraints constraints;
   Market market;
   std::vector<std::string> compared;  // the devices, as they were named

@@ -136,7 +136,7 @@ std::vector<Sharding> Choices::shardings() const {
     return !pins_.allow(base_, sources) || !runs(sources) || overflows_partition(resolve(sources));
   });
   if (job().deepspeed() && std::ranges::count(found, own_.sharding) == 0) found.insert(found.begin(), own_.sharding);
-  if (constraints_.allows_fsdp && !constraints_.needs_deepspeed) {
+  if (constraints_.allows(Allowance::fsdp) && !constraints_.needs_deepspeed) {
     std::ranges::copy(fsdp_shardings(), std::back_inserter(found));
   }
   return found;
@@ -209,9 +209,10 @@ bool Choices::may_switch_reentry(const Sharding& sharding) const {
 // Its loss reads the head's weight directly, and so would pass over an adapter or a copy.
 bool Choices::may_add_liger() const {
   const auto names_head = [](const std::string& name) { return name.find("lm_head") != std::string::npos; };
-  return !own_.uses_liger && base_.model->family->ecosystem.liger.loss && job().recipe.offers_liger &&
-         scenario_.cluster.device.platform == Platform::cuda && !pins_.holds(Setting::liger) &&
-         std::ranges::none_of(job().lora.targets, names_head) &&
+  const bool has_kernels =
+      scenario_.cluster.device.platform == Platform::cuda || scenario_.stack.behaviour.liger_has_ascend_loss;
+  return !own_.uses_liger && base_.model->family->ecosystem.liger.loss && job().recipe.offers_liger && has_kernels &&
+         !pins_.holds(Setting::liger) && std::ranges::none_of(job().lora.targets, names_head) &&
          std::ranges::none_of(job().lora.whole_modules, names_head);
 }
 

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "simulator/analysis/check.hpp"
+#include "simulator/analysis/dataset_run.hpp"
 #include "simulator/graph/lifetime_graph.hpp"
 #include "simulator/loops/training.hpp"
 
@@ -13,7 +14,8 @@ namespace {
 // Of the settings that change what is learned.
 std::vector<std::string> lossy_keys(const Trainer& trainer) {
   std::vector<std::string> keys;
-  for (const Setting setting : {Setting::optimizer, Setting::quantization, Setting::tuning, Setting::cutoff}) {
+  for (const Setting setting :
+       {Setting::optimizer, Setting::quantization, Setting::tuning, Setting::cutoff, Setting::packing}) {
     keys.push_back(trainer.key_of(setting));
   }
   return keys;
@@ -24,9 +26,18 @@ struct Simulated {
   double tokens_per_second = 0;
 };
 
+// The peak is that of the batches that `check` would report on, and the speed that of the usual batch.
 Simulated simulate(const Scenario& scenario) {
-  const Recording recording = record_training(scenario, timed_workload(scenario));
-  return {LifetimeGraph(recording).totals().peak(), estimate_speed(recording.step, scenario).tokens_per_second};
+  const Workload usual = timed_workload(scenario);
+  const Recording timed = record_training(scenario, usual);
+  Simulated found{.tokens_per_second = estimate_speed(timed.step, scenario).tokens_per_second};
+  for (const Workload& workload : scenario.data ? DatasetRun(scenario).heaviest() : workloads_of(scenario)) {
+    if (workload.rank != 0) continue;
+    const auto peak_of = [](const Recording& recording) { return LifetimeGraph(recording).totals().peak(); };
+    found.peak =
+        std::max(found.peak, workload == usual ? peak_of(timed) : peak_of(record_training(scenario, workload)));
+  }
+  return found;
 }
 
 // The plan without each of its changes in turn.
@@ -54,6 +65,7 @@ std::vector<Sources> each_undone(const Sources& given, const Choices& choices, c
     undone.push_back(planned);
     undone.back().train.set(key, before);
     if (before.is_null()) undone.back().train.erase(key);
+    if (key == given.trainer->key_of(Setting::packing)) undone.back().data = given.data;
   }
   return undone;
 }
@@ -68,6 +80,13 @@ Plan describe_plan(const Sources& given, const Sources& planned) {
             .report = check(resolve(planned))};
   for (const std::string& package : trainer.packages(given)) {
     if (!given.stack.missing.contains(package)) std::erase(plan.packages, package);
+  }
+  // Where the experts are linear layers, LoRA and quantization reach them.
+  const Scenario& scenario = plan.report.scenario;
+  const auto are_looped = [](const Stack& stack) { return stack.behaviour.experts == ExpertsAre::looped_over_modules; };
+  if (scenario.job.tuning == Tuning::lora && scenario.model.experts() && !scenario.model.stacks_experts(false) &&
+      are_looped(given.stack) != are_looped(planned.stack)) {
+    plan.lossy_keys.emplace_back("stack.transformers");
   }
   // The fused AdamW and the plain one compute the same.
   const bool keeps_adamw = is_torch_adamw(plan.report.scenario.job.optimizer);

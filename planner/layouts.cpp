@@ -74,7 +74,8 @@ class LayoutSearch {
     const auto edits = static_cast<double>(changes_between(given_, sources).size());
     if (edits > 0 && !pins_.holds(Setting::allocator)) expand_segments(sources);
     const Scenario scenario = resolve(sources);
-    if (!try_out(scenario).fits) return false;
+    const Trial trial = try_out(scenario);
+    if (!trial.fits) return false;
     const double seconds = simulate_speed(scenario).step_seconds;
     const double cost =
         std::log(seconds) +
@@ -86,7 +87,7 @@ class LayoutSearch {
         std::ranges::find(found, split(layout), [&](const auto& entry) { return split(entry.second.first); });
     if (alike != found.end() && alike->first <= cost) return true;
     if (alike != found.end()) found.erase(alike);
-    found.emplace(cost, std::pair(layout, LaidOut{sources, seconds}));
+    found.emplace(cost, std::pair(layout, LaidOut{sources, seconds, trial.host}));
     return true;
   }
 
@@ -198,7 +199,8 @@ class LayoutSearch {
 }  // namespace
 
 bool may_use_megatron(const Sources& sources, const Constraints& constraints) {
-  return sources.trainer->uses_megatron(sources) || (constraints.allows_megatron && !constraints.needs_deepspeed);
+  return sources.trainer->uses_megatron(sources) ||
+         (constraints.allows(Allowance::megatron) && !constraints.needs_deepspeed);
 }
 
 std::vector<LaidOut> best_layouts(const Sources& sources, const Constraints& constraints, std::size_t wanted) {

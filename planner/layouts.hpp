@@ -10,6 +10,7 @@ namespace memplan {
 struct LaidOut {
   Sources sources;
   double step_seconds = 0;
+  Bytes host = 0;  // of a node
 };
 
 // Whether the job's plans are Megatron's, or may be.

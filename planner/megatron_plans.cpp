@@ -26,7 +26,7 @@ std::vector<Plan> longest_on_megatron(const Sources& given, const Constraints& c
     Count safe = std::ranges::max(plans, {}, [](const Plan& plan) { return plan.report.max_tokens; }).report.max_tokens;
     // These are the fastest layouts, and the job's own may be leaner.
     if (const Scenario own = resolve(with_cutoff(cutoff)); safe < limit && own.job.megatron()) {
-      safe = std::max(safe, check(own, {.finds_holders = false}).max_tokens);
+      safe = std::max(safe, max_tokens_of(own));
     }
     const Count longer = std::min(limit, round_cutoff(safe));
     std::vector<Plan> stretched =
@@ -58,9 +58,7 @@ Planning plan_on_megatron(const Sources& sources, const Scenario& scenario, cons
   const Count cutoff = scenario.job.cutoff;
   Planning planning{.given = scenario};
   if (constraints.goal == Goal::length) {
-    planning.plans = longest_on_megatron(
-        given, constraints, std::max(cutoff, std::min(scenario.model.context_length, scenario.longest_supported())),
-        kPlans);
+    planning.plans = longest_on_megatron(given, constraints, scenario.longest_useful(), kPlans);
     return planning;
   }
   planning.plans = megatron_plans(given, given, constraints, kPlans);

@@ -7,7 +7,7 @@ namespace {
 
 std::vector<Setting> settings_of_checkpoint(const Scenario& given) {
   const Job& job = given.job;
-  std::vector settings = {Setting::tuning, Setting::quantization, Setting::optimizer};
+  std::vector settings = {Setting::tuning, Setting::quantization, Setting::optimizer, Setting::packing};
   if (job.packs) settings.push_back(Setting::cutoff);  // It decides which samples make a step.
   if (given.stack.behaviour.resumes_with_saved_batch) settings.push_back(Setting::micro_batch);
   const DeepSpeed* zero = job.deepspeed();

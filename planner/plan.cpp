@@ -4,21 +4,22 @@
 
 #include <algorithm>
 #include <iterator>
+#include <memory>
 #include <nlohmann/json.hpp>
 
+#include "planner/concessions.hpp"
 #include "planner/edits.hpp"
 #include "planner/explain.hpp"
 #include "planner/layouts.hpp"
 #include "planner/megatron_plans.hpp"
 #include "planner/mending.hpp"
+#include "planner/outline.hpp"
 #include "planner/reach.hpp"
 #include "planner/search.hpp"
 #include "support/run_all.hpp"
 
 namespace memplan {
 namespace {
-
-bool admits_all(const Candidate& /*candidate*/) { return true; }
 
 // A job that needs no change gets expandable segments only where it is at risk without them.
 Plan finish(const Sources& given, const Sources& chosen, const Sources& expanded) {
@@ -65,60 +66,70 @@ std::vector<Candidate> alternatives_to(const Candidate& best, const Choices& cho
   return candidates;
 }
 
+using Attempts = std::vector<std::unique_ptr<Attempt>>;
+
+// At the longest cutoff, above `floor` and up to `limit`, at which some settings fit; null if there is none.
+std::unique_ptr<Attempt> longest_attempt(const Sources& base, const Constraints& constraints, Count floor, Count limit,
+                                         bool may_need_expansion) {
+  const Choices choices(base, constraints);
+  for (Count cutoff = longest_cutoff(choices, limit, may_need_expansion); cutoff > floor;
+       cutoff = round_cutoff(cutoff - 1)) {
+    Sources resized = cutoff == choices.job().cutoff ? base : edited(base, {.cutoff = cutoff});
+    resized.tokens.reset();
+    auto attempt = std::make_unique<Attempt>(resized, constraints, may_need_expansion);
+    if (attempt->found) return attempt;
+  }
+  return nullptr;
+}
+
+std::optional<Plan> plan_of(const Sources& given, const Attempt& attempt) {
+  if (!attempt.found) return std::nullopt;
+  const Plan plan = checked(given, attempt.choices, {attempt.found->candidate}).front();
+  return plan.report.verdict == Verdict::fits ? std::optional(plan) : std::nullopt;
+}
+
 class Planner {
  public:
   Planner(const Sources& sources, const Scenario& scenario, const Constraints& constraints)
       : given_(launchable(sources, scenario.job)),
         scenario_(scenario),
         constraints_(constraints),
-        pins_(constraints.kept, scenario) {}
+        pins_(constraints.kept, scenario),
+        alike_(on_own_or_working_versions()) {
+    if (const std::optional<Sources> base = without_idle_quantization(alike_.front(), constraints))
+      alike_.push_back(*base);
+    for (const Allowance allowance : kConcessions) {
+      const std::optional<Sources> base =
+          constraints.allows(allowance) ? conceded(alike_.front(), allowance, constraints) : std::nullopt;
+      if (base) conceding_.push_back(*base);
+    }
+  }
 
   Planning run() {
     Planning planning{.given = scenario_};
-    std::vector<Sources> bases = on_own_or_working_versions();
-    const std::size_t that_train_alike = bases.size();
-    std::ranges::copy(concessions_of(bases.front()), std::back_inserter(bases));
-    const bool may_move_cutoff = !pins_.holds(Setting::cutoff);
-    for (std::size_t i = 0; i < bases.size(); ++i) {
-      if (constraints_.goal == Goal::length) {
-        add_longest(bases[i], longest_useful(), true);
-        continue;
-      }
-      add_plans(bases[i], true);
-      if (i + 1 != that_train_alike || !plans_.empty()) continue;
-      for (const Sources& other : on_leaner_versions(bases.front(), pins_)) {
-        if (plans_.empty()) add_plans(other, true);
-      }
+    const bool is_for_length = constraints_.goal == Goal::length;
+    if (is_for_length) {
+      for (const Sources& base : all_bases()) add_longest(base, scenario_.longest_useful(), true);
+    } else {
+      search_at_full_length();
     }
-
     std::vector<Task> tasks = {[&] {
-      for (const Sources& base : bases) {
-        if (!plans_.empty() || !may_move_cutoff) break;
-        // The first holds however its config is launched, and the second reaches further with expandable segments.
-        for (const bool may_need_expansion : {false, true}) {
-          add_longest(base, round_cutoff(scenario_.job.cutoff - 1), may_need_expansion);
-        }
-      }
-      if (plans_.empty()) {
-        planning.nearest = nearest_miss(
-            Choices(bases.size() > that_train_alike ? bases.back() : bases.front(), constraints_), may_move_cutoff);
-      }
+      if (attempts_.empty()) shorten();
+      run_all({[&] { planning.plans = plans(); }, [&] { planning.cutoffs = trades(); }});
+      if (attempts_.empty())
+        planning.nearest = nearest_miss(Choices(leanest_base(), constraints_), !pins_.holds(Setting::cutoff));
     }};
-    if (!keeps_training_ && !(scenario_.job.resumes && scenario_.job.deepspeed())) {
+    if (!is_for_length)
+      tasks.emplace_back([&] { planning.prospects = prospects_of(alike_.front(), constraints_, best_alike_); });
+    if (!keeps_training() && !(scenario_.job.resumes && scenario_.job.deepspeed())) {
       tasks.emplace_back(
-          [&] { planning.fewest_devices = fewest_devices(bases.front(), constraints_, scenario_.cluster.ranks + 1); });
+          [&] { planning.fewest_devices = fewest_devices(alike_.front(), constraints_, scenario_.cluster.ranks + 1); });
     }
     run_all(tasks);
-    planning.plans = std::move(plans_);
-    std::erase_if(planning.plans, [](const Plan& plan) { return plan.report.verdict != Verdict::fits; });
     return planning;
   }
 
  private:
-  Count longest_useful() const {
-    return std::max(scenario_.job.cutoff, std::min(scenario_.model.context_length, scenario_.longest_supported()));
-  }
-
   // A version that the user does not have yet costs nothing to choose, so it comes before a change of the job.
   std::vector<Sources> on_own_or_working_versions() const {
     const std::optional<Sources> working = on_working_versions(given_, pins_);
@@ -131,73 +142,114 @@ class Planner {
     return {*working, given_};
   }
 
-  // From the least change in what is learned to the most.
-  std::vector<Sources> concessions_of(const Sources& given) const {
-    const Job& job = scenario_.job;
-    std::vector<Sources> bases;
-    const auto concede = [&](const Sources& from, Concession concession) {
-      const Sources base = edited(from, {.concession = concession});
-      if (pins_.allow(given, base) && runs(base)) bases.push_back(base);
-    };
-    const bool is_lora = job.tuning == Tuning::lora;
-    const bool steps_with_trainers_adamw =
-        is_torch_adamw(job.optimizer) &&
-        !(job.deepspeed() && (job.deepspeed()->names_optimizer || job.deepspeed()->optimizer_offload));
-    if (constraints_.allows_8bit_optimizer && steps_with_trainers_adamw && !is_lora) {
-      concede(given, Concession::eight_bit_optimizer);
-    }
-    if (constraints_.allows_lora && !is_lora) concede(given, Concession::lora);
-    if (constraints_.allows_quantization && scenario_.model.quantization.method == Quantization::Method::none) {
-      concede(bases.empty() ? given : bases.back(), Concession::four_bit_weights);
-    }
+  std::vector<Sources> all_bases() const {
+    std::vector<Sources> bases = alike_;
+    bases.insert(bases.end(), conceding_.begin(), conceding_.end());
     return bases;
+  }
+
+  const Sources& leanest_base() const {
+    const auto last = std::find_if(conceding_.rbegin(), conceding_.rend(),
+                                   [&](const Sources& base) { return base.data == given_.data; });
+    return last == conceding_.rend() ? alike_.front() : *last;
+  }
+
+  bool keeps_training() const {
+    if (constraints_.goal != Goal::length) return best_alike_.has_value();
+    return longest_alike_ >= scenario_.job.cutoff;
+  }
+
+  void add_attempts(const std::vector<Sources>& bases) {
+    Attempts tried(bases.size());
+    run_each(bases.size(), [&](std::size_t i) { tried[i] = std::make_unique<Attempt>(bases[i], constraints_); });
+    for (std::unique_ptr<Attempt>& attempt : tried) {
+      if (attempt->found) attempts_.push_back(std::move(attempt));
+    }
+  }
+
+  void search_at_full_length() {
+    add_attempts(alike_);
+    for (const Sources& other :
+         attempts_.empty() ? on_leaner_versions(alike_.front(), pins_) : std::vector<Sources>()) {
+      if (attempts_.empty()) add_attempts({other});
+    }
+    if (!attempts_.empty()) best_alike_ = attempts_.front()->outline();
+    const auto that_train_alike = std::ssize(attempts_);
+    add_attempts(conceding_);
+    if (attempts_.empty() || constraints_.goal != Goal::speed) return;
+    const std::optional<Outline> first = attempts_.front()->outline();
+    const auto leader = std::find_if(attempts_.begin() + that_train_alike, attempts_.end(), [&](const auto& attempt) {
+      const std::optional<Outline> outline = attempt->outline();
+      return first && outline && is_worth_conceding(*first, *outline);
+    });
+    if (leader != attempts_.end()) std::rotate(attempts_.begin(), leader, leader + 1);
+  }
+
+  void shorten() {
+    for (const Sources& base : all_bases()) {
+      if (!attempts_.empty() || pins_.holds(Setting::cutoff)) break;
+      // The first holds however its config is launched, and the second reaches further with expandable segments.
+      for (const bool may_need_expansion : {false, true}) {
+        add_longest(base, round_cutoff(scenario_.job.cutoff - 1), may_need_expansion);
+      }
+    }
   }
 
   // Only if that is longer than the plans so far.
   void add_longest(const Sources& base, Count limit, bool may_need_expansion) {
-    Count cutoff = longest_cutoff(Choices(base, constraints_), limit, may_need_expansion);
-    for (; cutoff > longest_planned_; cutoff = round_cutoff(cutoff - 1)) {
-      Sources resized = cutoff == scenario_.job.cutoff ? base : edited(base, {.cutoff = cutoff});
-      resized.tokens.reset();
-      if (add_plans(resized, may_need_expansion)) longest_planned_ = cutoff;
-    }
+    const Count longest = attempts_.empty() ? 0 : attempts_.back()->choices.job().cutoff;
+    std::unique_ptr<Attempt> attempt = longest_attempt(base, constraints_, longest, limit, may_need_expansion);
+    if (!attempt) return;
+    const bool trains_alike = std::ranges::all_of(
+        changes_between(given_, base), [](const Change& change) { return change.key.starts_with("stack."); });
+    if (trains_alike) longest_alike_ = attempt->choices.job().cutoff;
+    attempts_.push_back(std::move(attempt));
   }
 
-  // The first base to have a plan also gets its alternatives, and the effects of its changes.
-  bool add_plans(const Sources& base, bool may_need_expansion) {
-    const Choices choices(base, constraints_);
-    Search search(choices, may_need_expansion);
-    const std::optional<Found> found = search.best(admits_all);
-    if (!found) return false;
-    const Candidate& best = found->candidate;
-    if (!plans_.empty()) {
-      std::ranges::move(checked(given_, choices, {best}), std::back_inserter(plans_));
-      return true;
-    }
-    keeps_training_ = choices.job().cutoff >= scenario_.job.cutoff &&
-                      std::ranges::all_of(changes_between(given_, base), [&](const Change& change) {
-                        return change.key == scenario_.key_of(Setting::cutoff) || change.key.starts_with("stack.");
-                      });
-    std::vector<Plan> others;
+  // The first attempt also gets its alternatives, and the effects of its changes.
+  std::vector<Plan> plans() {
+    if (attempts_.empty()) return {};
+    std::vector<std::optional<Plan>> best(attempts_.size());
+    std::vector<Plan> alternatives;
     std::vector<Effect> effects;
-    const auto explain = [&] {
-      const std::vector<Candidate> alternatives = alternatives_to(best, choices, search);
-      run_all({[&] { effects = effects_of(given_, choices, best); },
-               [&] { others = checked(given_, choices, alternatives); }});
-    };
-    run_all({explain, [&] { plans_ = checked(given_, choices, {best}); }});
-    plans_.front().effects = effects;
-    std::ranges::move(others, std::back_inserter(plans_));
-    return true;
+    Attempt& first = *attempts_.front();
+    const Candidate chosen = first.found.value_or(Found()).candidate;
+    run_all(
+        {[&] { alternatives = checked(given_, first.choices, alternatives_to(chosen, first.choices, first.search)); },
+         [&] {
+           run_each(best.size(), [&](std::size_t i) { best[i] = plan_of(given_, *attempts_[i]); });
+           effects = effects_of(given_, first.choices, chosen);
+         }});
+    std::erase_if(alternatives, [](const Plan& plan) { return plan.report.verdict != Verdict::fits; });
+    std::vector<Plan> all;
+    for (std::optional<Plan>& plan : best) {
+      const bool is_first = &plan == &best.front();
+      if (plan && is_first) plan->effects = effects;
+      if (plan) all.push_back(std::move(*plan));
+      if (is_first) all.insert(all.end(), alternatives.begin(), alternatives.end());
+    }
+    return all;
+  }
+
+  std::vector<CutoffTrade> trades() const {
+    if (attempts_.empty() || constraints_.goal != Goal::speed) return {};
+    const Attempt& first = *attempts_.front();
+    const std::optional<Outline> best = first.outline();
+    if (!best || best->scenario.job.packs) return {};
+    const bool is_cut = first.choices.job().cutoff != scenario_.job.cutoff;
+    return cutoff_trades(is_cut ? edited(first.base, {.cutoff = scenario_.job.cutoff}) : first.base, constraints_,
+                         *best);
   }
 
   Sources given_;
   const Scenario& scenario_;
   const Constraints& constraints_;
   Pins pins_;
-  std::vector<Plan> plans_;
-  Count longest_planned_ = 0;
-  bool keeps_training_ = false;
+  std::vector<Sources> alike_;      // that need no `--allow`
+  std::vector<Sources> conceding_;  // from the least change in what is learned to the most
+  Attempts attempts_;               // that have found a plan, the best first
+  std::optional<Outline> best_alike_;
+  Count longest_alike_ = 0;
 };
 
 }  // namespace
@@ -215,8 +267,11 @@ Scenario resolve_for_planning(const Sources& sources, const Constraints& constra
         fmt::format("--goal length: {} is pinned, by --keep or by resuming a packed run; choose another goal",
                     scenario.key_of(Setting::cutoff)));
   }
-  if (constraints.allows_megatron && scenario.key_of(Setting::megatron).empty()) {
+  if (constraints.allows(Allowance::megatron) && scenario.key_of(Setting::megatron).empty()) {
     throw InputError(fmt::format("--allow megatron: {} has no such back end; leave it out", sources.trainer->name()));
+  }
+  if (constraints.allows(Allowance::packing) && !scenario.data && !scenario.job.packs) {
+    throw InputError("--allow packing: needs --lengths, since what it gains depends on how short the samples are");
   }
   if (constraints.needs_deepspeed && (scenario.job.fsdp() || scenario.job.megatron())) {
     throw InputError("--print deepspeed: the job uses another back end; --out writes its files");
@@ -238,21 +293,20 @@ Planning plan(const Sources& sources, const Constraints& constraints) {
   const bool leads = planning.plans.empty() || is_better(others.front(), planning.plans.front(), constraints);
   planning.plans.insert(leads ? planning.plans.begin() : planning.plans.end(), others.front());
   planning.nearest.reset();
-  if (leads) planning.fewest_devices.reset();
-  return planning;
+  if (!leads) return planning;
+  return {.given = scenario, .plans = std::move(planning.plans)};
+}
+
+std::optional<Plan> longest_plan(const Sources& given, const Constraints& constraints) {
+  const Scenario scenario = resolve(given);
+  const std::unique_ptr<Attempt> attempt = longest_attempt(given, constraints, 0, scenario.longest_useful(), true);
+  return attempt ? plan_of(given, *attempt) : std::nullopt;
 }
 
 std::optional<Plan> best_plan(const Sources& given, const Sources& base, const Constraints& constraints) {
   const Job job = resolve(base).job;
   std::optional<Plan> best;
-  if (!job.megatron()) {
-    const Choices choices(launchable(base, job), constraints);
-    const std::optional<Found> found = Search(choices, true).best(admits_all);
-    if (const std::optional<Sources> chosen = found ? choices.sources_of(found->candidate) : std::nullopt) {
-      best = finish(launchable(given, job), *chosen, choices.expanded(*chosen));
-    }
-    if (best && best->report.verdict != Verdict::fits) best.reset();
-  }
+  if (!job.megatron()) best = plan_of(launchable(given, job), Attempt(launchable(base, job), constraints));
   if (!may_use_megatron(base, constraints)) return best;
   for (Plan& plan : megatron_plans(launchable(given, job), launchable(base, job), constraints, 1)) {
     if (!best || is_better(plan, *best, constraints)) best = std::move(plan);

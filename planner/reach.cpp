@@ -84,26 +84,34 @@ Count longest_cutoff(const Choices& choices, Count limit, bool may_need_expansio
     if (may_need_expansion) floor = choices.expanded(floor);
     const Count next = std::min(longest + grain_at(longest), limit);
     if (longest == limit || !floors.fits(edited(floor, {.cutoff = next}))) continue;
-    const Count safe = check(resolve(edited(floor, {.cutoff = limit})), {.finds_holders = false}).max_tokens;
+    const Count safe = max_tokens_of(resolve(edited(floor, {.cutoff = limit})));
     longest = safe >= limit ? limit : std::max(next, round_cutoff(safe));
   }
   return longest;
 }
 
-std::optional<Count> fewest_devices(const Sources& sources, const Constraints& constraints, Count least) {
+std::vector<Count> device_counts(const Sources& sources, Counts kind) {
   const Count node = on_devices(sources, kMostDevicesTried).hardware.ranks_per_node();
   std::vector<Count> counts;
-  for (Count count = 1; count <= kMostDevicesTried; count += count < node ? 1 : node) {
-    if (count >= least) counts.push_back(count);
+  for (Count count = 1; count <= kMostDevicesTried; count += count < node ? 1 : node) counts.push_back(count);
+  // Few other counts divide a model among Megatron's ranks.
+  if (kind == Counts::usual || sources.trainer->uses_megatron(sources)) {
+    std::erase_if(counts, [&](Count count) {
+      return !std::has_single_bit(static_cast<std::uint64_t>(count < node ? count : count / node));
+    });
   }
-  if (sources.trainer->uses_megatron(sources)) {  // few other counts divide a model
-    std::erase_if(counts, [](Count count) { return !std::has_single_bit(static_cast<std::uint64_t>(count)); });
-  }
+  return counts;
+}
+
+std::optional<Count> fewest_devices(const Sources& sources, const Constraints& constraints, Count least, Counts kind) {
+  std::vector<Count> counts = device_counts(sources, kind);
+  std::erase_if(counts, [&](Count count) { return count < least; });
   const auto is_too_few = [&](Count count) {
     return !anything_fits(with_dividing_layout(on_devices(sources, count)), constraints);
   };
   auto low = counts.begin();  // few devices are the likelier answer, so the strides grow from there
-  for (std::ptrdiff_t stride = 1; low != counts.end(); stride = std::max<std::ptrdiff_t>(4 * stride, 7)) {
+  for (std::ptrdiff_t stride = 1; low != counts.end();
+       stride = kind == Counts::usual ? 3 : std::max<std::ptrdiff_t>(4 * stride, 7)) {
     const auto high = low + std::min(stride, counts.end() - low) - 1;
     if (!is_too_few(*high)) return *std::partition_point(low, high, is_too_few);
     low = high + 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "planner/choices.hpp"
 #include "simulator/analysis/report.hpp"
@@ -16,8 +17,14 @@ Count round_cutoff(Count tokens);
 // The longest round cutoff, up to `limit`, with which some settings fit; 0 if there is none.
 Count longest_cutoff(const Choices& choices, Count limit, bool may_need_expansion);
 
-// The fewest devices, from `least` on, on which some settings fit. Past one node, only whole nodes are tried.
-std::optional<Count> fewest_devices(const Sources& sources, const Constraints& constraints, Count least);
+// Past one node, each count is of whole nodes. The usual ones are powers of two, of devices and then of nodes.
+enum class Counts { all, usual };
+
+std::vector<Count> device_counts(const Sources& sources, Counts kind);
+
+// The fewest devices, from `least` on, on which some settings fit.
+std::optional<Count> fewest_devices(const Sources& sources, const Constraints& constraints, Count least,
+                                    Counts kind = Counts::all);
 
 // The settings that come the nearest to fitting, with the shortest samples that the user would accept.
 std::optional<Report> nearest_miss(const Choices& choices, bool may_shorten);

@@ -1,7 +1,6 @@
 #include "planner/search.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "model_specs/hardware/overheads.hpp"
@@ -62,7 +61,7 @@ std::optional<Found> Search::best(const Filter& admits) {
       if (admits(entry.candidate)) lowest = &entry;
     }
     if (lowest == nullptr) return std::nullopt;
-    if (lowest->state == State::fits) return Found{lowest->candidate, lowest->cost};
+    if (lowest->state == State::fits) return Found{lowest->candidate, lowest->cost, lowest->step_seconds, lowest->host};
     if (lowest->state == State::bounded) {
       examine(*lowest, admits);
     } else {
@@ -127,19 +126,10 @@ void Search::confirm(Entry& entry) {
   if (!sources) return;
   const Sources expanded = choices_.expanded(*sources);
   const Scenario scenario = resolve(may_need_expansion_ ? expanded : *sources);
-  Trial trial;
-  std::atomic<bool> has_failed = false;
-  bool fits_either_way = expanded.environment == sources->environment;
-  std::vector<Task> tasks = {[&] {
-    trial = try_out(scenario);
-    has_failed = !trial.fits;
-  }};
-  if (!fits_either_way) {
-    tasks.emplace_back([&] {
-      fits_either_way = !has_failed && try_out(resolve(may_need_expansion_ ? *sources : expanded), has_failed).fits;
-    });
-  }
-  run_all(tasks);
+  std::optional<AllocatorSettings> other;
+  if (expanded.environment != sources->environment)
+    other = resolve(may_need_expansion_ ? *sources : expanded).cluster.allocator;
+  const Trial trial = try_out(scenario, other);
   if (!trial.fits) {
     const auto peak = [&](Phase phase) { return trial.phase_peak[static_cast<std::size_t>(phase)].value_or(0); };
     return rule_out_heavier(
@@ -151,8 +141,9 @@ void Search::confirm(Entry& entry) {
         scenario.cluster);
   }
 
-  entry.needs_expansion = !fits_either_way;
-  if (may_need_expansion_ || fits_either_way) entry.state = State::fits;
+  entry.needs_expansion = !trial.fits_other_allocator;
+  entry.host = trial.host;
+  if (may_need_expansion_ || trial.fits_other_allocator) entry.state = State::fits;
   price(entry);
 }
 

@@ -13,6 +13,8 @@ namespace memplan {
 struct Found {
   Candidate candidate;
   double cost = 0;
+  double step_seconds = 0;
+  Bytes host = 0;  // of a node
 };
 
 // Finds the cheapest candidate that fits, and simulates few of the others.
@@ -41,6 +43,7 @@ class Search {
     State state = State::bounded;
     double step_seconds = 1e-9;  // at least, until it is estimated
     bool needs_expansion = false;
+    Bytes host = 0;  // once it fits
     double cost = 0;
     std::unique_ptr<Estimated> estimated;  // It may be made ahead of its turn, and counts only from then.
   };

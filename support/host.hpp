@@ -52,6 +52,9 @@ class Host {
   virtual std::vector<std::string> path_of_calling_python() const = 0;
   virtual std::vector<std::string> path_of_python3() const = 0;
 
+  // What one of memplan's own shell commands prints; empty if it fails.
+  virtual std::string output_of(const char* command) const = 0;
+
   // With 1, `run_all` starts no thread.
   virtual std::size_t threads() const = 0;
   // Shows one line in place of the last, if someone is watching.

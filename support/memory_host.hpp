@@ -10,7 +10,7 @@
 
 namespace memplan {
 
-// A host whose files are strings. It has no network, no variables, no Python and no threads.
+// A host whose files are strings. It has no network, no variables, no programs and no threads.
 class MemoryHost : public Host {
  public:
   // The paths start in the folder `/`.
@@ -29,6 +29,7 @@ class MemoryHost : public Host {
   std::string variable(const std::string& /*name*/) const override { return ""; }
   std::vector<std::string> path_of_calling_python() const override { return {}; }
   std::vector<std::string> path_of_python3() const override { return {}; }
+  std::string output_of(const char* /*command*/) const override { return ""; }
   std::size_t threads() const override { return 1; }
   void show_progress(const std::string& /*line*/) const override {}
 

@@ -56,12 +56,16 @@ std::string NativeHost::variable(const std::string& name) const {
 
 // The working folder, which Python puts first, is left out.
 std::vector<std::string> NativeHost::path_of_python3() const {
-  const std::unique_ptr<FILE, int (*)(FILE*)> pipe(
-      popen(R"(python3 -c 'import sys; print("\n".join(sys.path[1:]))' 2>/dev/null)", "r"),
-      pclose);  // NOLINT(bugprone-command-processor)
+  return split(output_of(R"(python3 -c 'import sys; print("\n".join(sys.path[1:]))')"), '\n');
+}
+
+std::string NativeHost::output_of(const char* command) const {
+  const std::string quiet = std::string(command) + " 2>/dev/null";
+  std::unique_ptr<FILE, int (*)(FILE*)> pipe(popen(quiet.c_str(), "r"), pclose);  // NOLINT(bugprone-command-processor)
+  if (!pipe) return "";
   std::string text(1 << 16, '\0');
-  text.resize(pipe ? std::fread(text.data(), 1, text.size(), pipe.get()) : 0);
-  return split(text, '\n');
+  text.resize(std::fread(text.data(), 1, text.size(), pipe.get()));
+  return pclose(pipe.release()) == 0 ? text : "";
 }
 
 std::size_t NativeHost::threads() const { return std::thread::hardware_concurrency(); }

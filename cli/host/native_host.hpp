@@ -26,6 +26,7 @@ class NativeHost final : public Host {
   std::string variable(const std::string& name) const override;
   std::vector<std::string> path_of_calling_python() const override { return python_path_; }
   std::vector<std::string> path_of_python3() const override;
+  std::string output_of(const char* command) const override;
   std::size_t threads() const override;
   void show_progress(const std::string& line) const override;
 

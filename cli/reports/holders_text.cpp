@@ -34,7 +34,7 @@ std::string wrapped(const std::string& sentences) {
 
 std::string holders_as_text(const std::vector<PeakHolder>& holders) {
   if (holders.empty()) return "";
-  std::string text = line("What holds the memory at the peak, and how much each would free by letting go:");
+  std::string text = line("What holds the memory at the peak:");
   for (const PeakHolder& holder : std::span(holders).first(std::min(holders.size(), kHoldersShown))) {
     if (holder.bytes < kSmallestHolderShown && &holder != &holders.front()) break;
     text += line("  {:>10}  {}", gib(holder.bytes), holder.name) + wrapped(holder.why);

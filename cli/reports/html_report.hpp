@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/compare.hpp"
+#include "planner/plan.hpp"
 
 // Whole pages, which run no script and load nothing.
 namespace memplan {
@@ -13,6 +13,6 @@ inline constexpr std::string_view kPageSignature = "<title>memplan: ";
 
 std::string report_as_html(const Report& report);
 std::string plans_as_html(const Planning& planning);
-std::string options_as_html(const Comparison& comparison);
+std::string findings_as_html(const Report& report);  // the body of a report's page
 
 }  // namespace memplan

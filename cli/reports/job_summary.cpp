@@ -67,7 +67,7 @@ std::string job_as_text(const Scenario& scenario, bool has_ranks) {
                                   : of(Setting::cutoff, grouped(job.cutoff) + " tokens"));
   if (!job.is<Chat>()) parts.push_back(of(Setting::micro_batch, fmt::format("batch {}", job.batch)));
   if (has_ranks) {
-    parts.push_back(marked(fmt::format("{} rank{}", grouped(cluster.ranks), cluster.ranks == 1 ? "" : "s"),
+    parts.push_back(marked(fmt::format("{} device{}", grouped(cluster.ranks), cluster.ranks == 1 ? "" : "s"),
                            cluster.ranks_are_assumed));
   }
   if (!job.is<Chat>()) {

@@ -1,7 +1,9 @@
 #include "cli/reports/json_report.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "cli/reports/compare_words.hpp"
 #include "cli/reports/diagnosis_text.hpp"
 #include "cli/reports/job_summary.hpp"
 #include "model_specs/hardware/speed_constants.hpp"
@@ -46,7 +48,17 @@ Json to_json(const TensorTotals& tensors) {
           {"host_resident_bytes", tensors.host_resident}};
 }
 
-Json to_json(const std::optional<Failure>& failure) {
+Json origin_of(const Row& row, const Dataset& dataset) {
+  return {{"file", dataset.files[row.file]}, {"row", row.number}};
+}
+
+Json origin_of(const Failure& failure, const Report& report) {
+  if (!failure.sample || !report.data) return nullptr;
+  const Dataset& dataset = *report.scenario.data;
+  return origin_of((report.data->failing ? dataset.train : dataset.eval).rows[*failure.sample], dataset);
+}
+
+Json to_json(const std::optional<Failure>& failure, const Report& report) {
   if (!failure) return nullptr;
   return {{"phase", name_of(failure->request.phase)},
           {"tensor", failure->tensor},
@@ -54,7 +66,8 @@ Json to_json(const std::optional<Failure>& failure) {
           {"allocated_bytes", failure->request.allocated},
           {"rank", failure->rank},
           {"step", or_null(failure->step)},
-          {"sample", or_null(failure->sample)}};
+          {"sample", or_null(failure->sample)},
+          {"origin", origin_of(*failure, report)}};
 }
 
 Json to_json(const std::optional<SeenBatch>& batch) {
@@ -71,11 +84,18 @@ Json to_json(const std::optional<Fragmentation>& run) {
           {"cured_by_expandable_segments", run->fails ? Json(run->is_cured_by_expansion) : Json()}};
 }
 
-Json to_json(const std::optional<DataReport>& data) {
+Json to_json(const std::optional<DataReport>& data, const Scenario& scenario) {
+  constexpr std::size_t kMostListed = 100;
   if (!data) return nullptr;
+  Json longest = Json::array();
+  for (const Row& row : scenario.data->train.longest_rows(data->safe_cutoff, data->too_long > 0 ? kMostListed : 0)) {
+    longest.push_back(origin_of(row, *scenario.data));
+    longest.back()["tokens"] = std::max(row.tokens, row.other_tokens);
+  }
   return {{"samples", data->samples},
           {"steps", data->steps},
           {"too_long", data->too_long},
+          {"longest", longest},
           {"safe_cutoff", data->safe_cutoff},
           {"dropped_token_share", data->dropped_share},
           {"failure_chance", or_null(data->chance_of_failure)},
@@ -139,12 +159,12 @@ Json to_json(const Report& report) {
             {"capacity_bytes", or_null(cluster.host_memory)},
             {"capacity_is_assumed", cluster.host_memory_is_assumed}}},
           {"max_tokens", report.max_tokens},
-          {"oom", to_json(report.failure)},
+          {"oom", to_json(report.failure, report)},
           {"ranks", ranks},
           {"tokens_per_second", report.speed ? Json(report.speed->tokens_per_second) : Json()},
           {"speed", to_json(report.speed)},
           {"warnings", to_json(scenario.warnings)},
-          {"dataset", to_json(report.data)}};
+          {"dataset", to_json(report.data, scenario)}};
 }
 
 Json to_json(const std::vector<Change>& changes) {
@@ -167,18 +187,70 @@ Json to_json(const Plan& plan) {
           {"packages", plan.packages},        {"effects", effects}, {"report", to_json(plan.report)}};
 }
 
+Json to_json(const Outline& outline, const Sources& given) {
+  const bool is_timed = outline.scenario.cluster.device.rates.are_known;
+  return {{"changes", to_json(changes_between(given, outline.sources))},
+          {"tokens_per_second", is_timed ? Json(outline.tokens_per_second) : Json()},
+          {"host_bytes", outline.host}};
+}
+
+Json to_json(const Prospect& prospect, const Sources& given) {
+  std::vector<std::string_view> names;
+  for (const Allowance allowance : prospect.allowances) names.push_back(name_of(allowance));
+  return {{"allow", names}, {"settings", prospect.outline ? to_json(*prospect.outline, given) : Json()}};
+}
+
+Json to_json(const CutoffTrade& trade, const Sources& given) {
+  const bool is_timed = trade.outline.scenario.cluster.device.rates.are_known;
+  return {{"cutoff", trade.cutoff},
+          {"samples_cut", or_null(trade.samples_cut)},
+          {"dropped_token_share", or_null(trade.share_of_tokens_cut)},
+          {"epoch_seconds", is_timed ? or_null(trade.seconds_per_epoch) : Json()},
+          {"settings", to_json(trade.outline, given)}};
+}
+
+Json range_of(const std::optional<double>& estimate) {
+  return estimate ? Json{spread_of(*estimate).low, spread_of(*estimate).high} : Json();
+}
+
 }  // namespace
 
 std::string report_as_json(const Report& report) { return printed(to_json(report)); }
 
-std::string plans_as_json(const Planning& planning) {
+std::string exploration_as_json(const Exploration& found) {
+  Json methods = Json::array();
+  for (const Reach& reach : found.methods) {
+    Json starter = reach.starter ? to_json(*reach.starter, reach.given) : Json();
+    if (reach.starter) starter["max_length"] = reach.starter->scenario.job.cutoff;
+    methods.push_back({{"tuning", name_of(reach.method)},
+                       {"max_tokens", reach.max_tokens()},
+                       {"plan", reach.longest ? to_json(*reach.longest) : Json()},
+                       {"starter", starter},
+                       {"obstacle", reach.longest ? Json() : Json(reach.obstacle)},
+                       {"fewest_devices", or_null(reach.fewest_devices)}});
+  }
+  const Reach* suggested = found.suggested();
+  return printed({{"schema", kSchema},
+                  {"job", job_of(found.given)},
+                  {"methods", methods},
+                  {"suggested", suggested != nullptr ? Json(name_of(suggested->method)) : Json()}});
+}
+
+std::string plans_as_json(const Planning& planning, const Sources& sources) {
+  const Sources given = launchable(sources, planning.given.job);
+  Json prospects = Json::array();
+  for (const Prospect& prospect : planning.prospects) prospects.push_back(to_json(prospect, given));
+  Json cutoffs = Json::array();
+  for (const CutoffTrade& trade : planning.cutoffs) cutoffs.push_back(to_json(trade, given));
   Json plans = Json::array();
   for (const Plan& plan : planning.plans) plans.push_back(to_json(plan));
   return printed({{"schema", kSchema},
                   {"job", job_of(planning.given)},
                   {"plans", plans},
                   {"nearest", planning.nearest ? to_json(*planning.nearest) : Json()},
-                  {"fewest_devices", or_null(planning.fewest_devices)}});
+                  {"fewest_devices", or_null(planning.fewest_devices)},
+                  {"if_allowed", prospects},
+                  {"cutoffs", cutoffs}});
 }
 
 std::string options_as_json(const Comparison& comparison) {
@@ -187,14 +259,18 @@ std::string options_as_json(const Comparison& comparison) {
     list.push_back({{"device", option.offer.device.name},
                     {"devices", or_null(option.devices)},
                     {"headroom_bytes", option.plan ? Json(option.plan->report.headroom()) : Json()},
+                    {"global_batch", comparison.global_batch},
                     {"hours", or_null(option.hours)},
+                    {"hours_range", range_of(option.hours)},
                     {"cost", or_null(option.cost)},
+                    {"cost_range", range_of(option.cost)},
                     {"obstacle", option.plan ? Json() : Json(option.obstacle)},
                     {"plan", option.plan ? to_json(*option.plan) : Json()}});
   }
   return printed({{"schema", kSchema},
                   {"job", job_of(comparison.given)},
                   {"options", list},
+                  {"recommended", or_null(comparison.recommended)},
                   {"warnings", to_json(comparison.given.warnings)}});
 }
 

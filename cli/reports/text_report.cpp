@@ -39,10 +39,11 @@ std::string headline(const Report& report) {
         return line("Tight: needs {}, and may fail as the warnings say", on_devices(report));
       }
       if (report.data) {
-        return line("Tight: needs {}, which leaves no room for error or for another order", on_devices(report));
+        return line("Tight: needs {}, which leaves no room for error or for another order of the samples",
+                    on_devices(report));
       }
       return line("Tight: needs {}", on_devices(report)) +
-             line("With what the allocator may waste, that is {}, and {} should stay free", gib(report.need),
+             line("With what the allocator may waste, that becomes {}; a safe job leaves {} free", gib(report.need),
                   gib(cluster.margin));
     case Verdict::crash: return line("Crashes, though the memory holds: needs {}", on_devices(report));
     case Verdict::host_oom:
@@ -71,14 +72,14 @@ std::string reason(const Report& report) {
     }
   }
   text += dataset_as_text(report);
-  if (report.max_tokens == 0) return text + line("No sample length is safe");
+  if (report.max_tokens == 0) return text + line("No sample is short enough to fit safely");
   if (scenario.job.is<Chat>()) {
     return text + line("Conversations of up to {} tokens are safe{} (this one has {})", grouped(report.max_tokens),
-                       report.max_tokens == report.tokens_searched ? ", and no longer ones were tried" : "",
+                       report.max_tokens == report.tokens_searched ? "; longer ones were not tried" : "",
                        grouped(scenario.tokens.value_or(scenario.job.cutoff)));
   }
   return text + line("Samples of up to {} tokens are safe{} ({})", grouped(report.max_tokens),
-                     report.max_tokens == report.tokens_searched ? ", and no longer ones were tried" : "",
+                     report.max_tokens == report.tokens_searched ? "; longer ones were not tried" : "",
                      scenario.tokens ? "these have " + grouped(*scenario.tokens)
                                      : scenario.key_of(Setting::cutoff) + " is " + grouped(scenario.job.cutoff));
 }
@@ -107,18 +108,19 @@ std::string ranks(const Report& report) {
                                  ? fmt::format("stage {}, from rank {}", stage_of(peak.rank, scenario), peak.rank)
                                  : fmt::format("rank {}", peak.rank);
     text += line("  {:26}{:>11}  in {}{}", name, gib(peak.allocated), in_words(peak.phase),
-                 peak.rank == report.peak.rank ? "  ← binds" : "");
+                 peak.rank == report.peak.rank ? "  ← the fullest" : "");
   }
-  return line("The ranks differ; none needs more than one of these:") + text + '\n';
+  return line("The devices differ in what they need, and these need the most:") + text + '\n';
 }
 
 const char* origin_in_words(const Stack& stack) {
   switch (stack.origin) {
     case Stack::Origin::installed: return "as installed here";
-    case Stack::Origin::named: return "as named, with versions that go with those";
+    case Stack::Origin::named: return "as you named them, with versions that go with those";
     case Stack::Origin::fresh_install: break;
   }
-  return stack.known.empty() ? "assumed; --stack names yours" : "assumed, but for those that are named or pinned";
+  return stack.known.empty() ? "assumed; --stack names yours"
+                             : "assumed, apart from those that you named or the plan pins";
 }
 
 std::string facts(const Report& report) {
@@ -136,7 +138,7 @@ std::string facts(const Report& report) {
               report.host.nvme > 0 ? fmt::format(" and {} of NVMe", gib(report.host.nvme)) : "",
               fmt::format(", which {} {}", cluster.host_memory_is_assumed ? "is assumed to have" : "has",
                           gib(cluster.host_memory.value_or(0)))) +
-         line("device: {} in all, less {} for the context and communication", gib(cluster.device.total),
+         line("device: {} in all, of which the driver and the communication buffers take {}", gib(cluster.device.total),
               gib(cluster.overhead)) +
          line("model:  {}, from {}; {} parameters, {} trained", scenario.model.name,
               scenario.model.source == "catalog" ? "the catalog" : scenario.model.source,
@@ -150,11 +152,13 @@ std::string speed(const Report& report) {
   if (!report.speed) return "";
   const std::vector<std::string>& unmeasured = report.speed->unmeasured;
   return line(
-             "speed:  about {} tokens/s, {} s a step; the estimate is within {:.0f}% of half the published runs, "
-             "{:.0f}% of nine in ten",
+             "speed:  about {} tokens/s, {} s a step; on nine published runs in ten, this estimate is off by at most "
+             "{:.0f}%",
              roughly(report.speed->tokens_per_second), roughly(report.speed->step_seconds),
-             100 * speed_fit().error_median, 100 * speed_fit().error_p90) +
-         (unmeasured.empty() ? "" : line("        none of those has {}", fmt::join(unmeasured, ", ")));
+             100 * speed_fit().error_p90) +
+         (unmeasured.empty()
+              ? ""
+              : line("        it may be further off here, since none of them has {}", fmt::join(unmeasured, ", ")));
 }
 
 }  // namespace

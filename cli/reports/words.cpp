@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "model_specs/hardware/speed_constants.hpp"
+
 namespace memplan {
 
 std::string printable(std::string text) {
@@ -40,6 +42,34 @@ const char* in_words(Role role) {
   return kWords[static_cast<std::size_t>(role)];
 }
 
+std::string percent(double share) { return fmt::format("{:.3g}%", 100 * share); }
+
+std::string as_speed(double ratio) {
+  if (std::abs(ratio - 1) < 0.005) return "as fast";
+  if (ratio >= 2) return fmt::format("{:.1f} times as fast", ratio);
+  return fmt::format("{:.0f}% {}", 100 * std::abs(ratio - 1), ratio > 1 ? "faster" : "slower");
+}
+
+std::string duration(double seconds) {
+  constexpr double kMinute = 60;
+  constexpr double kHour = 3600;
+  if (seconds < 2 * kMinute) return roughly(seconds) + " s";
+  return seconds < 2 * kHour ? roughly(seconds / kMinute) + " min" : roughly(seconds / kHour) + " h";
+}
+
+std::string devices_in_words(Count count, const std::string& name) {
+  return fmt::format("{} × {}", grouped(count), name);
+}
+
+const char* in_words(TuningMethod method) {
+  return method == TuningMethod::full ? "full tuning" : method == TuningMethod::lora ? "LoRA" : "QLoRA";
+}
+
+std::string speed_caveat() {
+  return fmt::format("Speeds are estimates. On nine published runs in ten, they are off by at most {:.0f}%.",
+                     100 * speed_fit().error_p90);
+}
+
 std::string back_end_in_words(const Job& job) {
   if (const Megatron* megatron = job.megatron()) {
     const ParallelLayout& layout = megatron->layout;
@@ -67,7 +97,7 @@ std::string back_end_in_words(const Job& job) {
                                                   : "the parameters",
                         offload.to_nvme()     ? "on NVMe"
                         : offload.pins_memory ? "offloaded"
-                                              : "offloaded unpinned");
+                                              : "offloaded to unpinned RAM");
   }
   return text;
 }
@@ -77,11 +107,12 @@ std::string in_short(const Job& job) {
   if (job.megatron()) {
     return text + fmt::format(", micro-batch {}, recomputation {}", job.batch, job.checkpoints ? "on" : "off");
   }
-  return text + fmt::format(", micro-batch {}, checkpointing {}{}{}", job.batch,
+  return text + fmt::format(", micro-batch {}, checkpointing {}{}{}{}", job.batch,
                             !job.checkpoints                                ? "off"
                             : job.checkpointing == Checkpointing::offloaded ? "offloaded"
                                                                             : "on",
-                            job.attention == Attention::flash ? ", fa2" : "", job.uses_liger ? ", Liger" : "");
+                            job.attention == Attention::flash ? ", FlashAttention-2" : "",
+                            job.uses_liger ? ", Liger" : "", job.packs ? ", packed" : "");
 }
 
 }  // namespace memplan

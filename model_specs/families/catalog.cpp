@@ -64,4 +64,22 @@ std::optional<ModelSpec> find_in_catalog(const std::string& name, const std::str
   return std::nullopt;
 }
 
+std::string hub_id_of(const std::string& name) {
+  const Table table = data_table("models.tsv");
+  const std::string lower = lowercase(name);
+  for (std::size_t row = 0; row < table.size(); ++row) {
+    if (!has_name(table, row, catalog_key(name))) continue;
+    for (const std::string& entry : split(table.cell(row, "hub_ids"), ' ')) {
+      if (lowercase(entry).starts_with(lower + '=')) return entry.substr(name.size() + 1);
+    }
+    // A model that another owner has distilled starts with that owner's name.
+    const std::vector<std::string> owners = split(table.cell(row, "owners"), ' ');
+    const auto own = std::ranges::find_if(owners, [&](const std::string& owner) {
+      return lower.starts_with(lowercase(owner.substr(0, owner.find('-'))));
+    });
+    return (own == owners.end() ? owners.front() : *own) + '/' + name;
+  }
+  return "";
+}
+
 }  // namespace memplan

@@ -16,4 +16,7 @@ std::vector<std::string> catalog_names();
 // With an `owner`, only a model that this account publishes on the Hub.
 std::optional<ModelSpec> find_in_catalog(const std::string& name, const std::string& owner = "");
 
+// The id under which the Hub has the catalog model of this name; empty if the catalog has none.
+std::string hub_id_of(const std::string& name);
+
 }  // namespace memplan

@@ -22,4 +22,8 @@ const DeltaRuleSpec* ModelSpec::delta_rule() const { return first<DeltaRuleSpec>
 const MlpSpec* ModelSpec::mlp() const { return first<MlpSpec>(layers, &LayerSpec::feed_forward); }
 const ExpertsSpec* ModelSpec::experts() const { return first<ExpertsSpec>(layers, &LayerSpec::feed_forward); }
 
+bool ModelSpec::stacks_experts(bool by_default) const {
+  return experts() != nullptr && (by_default || experts()->router == ExpertsSpec::Router::biased || fused.experts);
+}
+
 }  // namespace memplan

@@ -62,6 +62,8 @@ struct ModelSpec {
   const DeltaRuleSpec* delta_rule() const;
   const MlpSpec* mlp() const;
   const ExpertsSpec* experts() const;
+  // Whether all of a layer's experts are in one tensor. `by_default` is what the release of transformers does.
+  bool stacks_experts(bool by_default) const;
   bool has_latent_attention() const { return attention() != nullptr && attention()->latent; }
 };
 

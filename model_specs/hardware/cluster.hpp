@@ -16,7 +16,8 @@ struct Cluster {
   Device device;
   Count ranks = 1;
   Count nodes = 1;
-  std::optional<Bytes> host_memory;  // of a node; empty only where the planner asks about the device alone
+  std::optional<Bytes> host_memory;   // of a node; empty only where the planner asks about the device alone
+  std::optional<double> own_network;  // in place of the usual node's
   bool host_memory_is_assumed = false;
   bool ranks_are_assumed = false;
   bool may_expand_segments = false;  // Nothing has set the allocator up, and this version has that mode.
@@ -30,6 +31,7 @@ struct Cluster {
     if (host_memory_is_assumed) host_memory = other.node.memory;
   }
 
+  double network() const { return own_network.value_or(device.node.network); }
   Count ranks_per_node() const { return ceil_div(ranks, nodes); }
   Bytes capacity() const { return device.total - overhead; }
 };

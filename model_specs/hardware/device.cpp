@@ -81,6 +81,11 @@ Device from_catalog(const std::string& name, const std::string& where) {
 
 }  // namespace
 
+bool Device::answers_to(const std::string& other_name) const {
+  return comparable(name) == comparable(other_name) ||
+         std::ranges::count(aliases, comparable(other_name), comparable) > 0;
+}
+
 // PyTorch's CublasHandlePool.cpp.
 Bytes Device::blas_workspace() const {
   if (platform == Platform::ascend) return 0;

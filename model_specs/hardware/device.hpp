@@ -45,6 +45,7 @@ struct Device {
   UsualNode node;
   std::string note;
 
+  bool answers_to(const std::string& other_name) const;  // its own, or an alias
   Bytes blas_workspace() const;
   Bytes cache() const;  // the last level, L2
 };

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <iterator>
+#include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -52,10 +55,9 @@ void add_pictures(const Json& list, bool are_videos, const PictureSizer& sizer, 
   }
 }
 
-void add_object(std::string_view line, const PictureSizer& sizer, Dataset& dataset) {
+void add_object(std::string_view line, Row row, const PictureSizer& sizer, Dataset& dataset) {
   const Json object = Json::parse(line, nullptr, false);
   if (!object.is_object()) throw InputError("not valid JSON; write each sample on a line of its own");
-  Row row;
   Split* split = &dataset.train;
   for (const auto& [key, value] : object.items()) {
     if (key == "tokens" || key == "chosen") {
@@ -87,17 +89,47 @@ void add_object(std::string_view line, const PictureSizer& sizer, Dataset& datas
   split->rows.push_back(row);
 }
 
-void add_line(std::string_view line, const PictureSizer& sizer, Dataset& dataset) {
+// Follows the comments that say where in the user's own data the next row is.
+class Origins {
+ public:
+  void read(std::string_view comment, Dataset& dataset) {
+    constexpr std::string_view kFile = "# file:";
+    constexpr std::string_view kRow = "# row:";
+    if (comment.starts_with(kFile)) {
+      const std::string name(trimmed(comment.substr(kFile.size())));
+      const bool has_room = dataset.files.size() <= std::numeric_limits<std::uint16_t>::max();
+      if (has_room && !name.empty() && indices_.try_emplace(name, dataset.files.size()).second)
+        dataset.files.push_back(name);
+      file_ = indices_.contains(name) ? indices_.at(name) : 0;
+      next_ = 1;
+    }
+    const double row = comment.starts_with(kRow) ? parse_number(trimmed(comment.substr(kRow.size()))).value_or(0) : 0;
+    if (row >= 1 && row <= std::numeric_limits<std::int32_t>::max()) next_ = static_cast<std::uint32_t>(row);
+  }
+
+  Row next_row(Count line) {
+    return {.file = file_, .number = file_ == 0 ? static_cast<std::uint32_t>(line) : next_++};
+  }
+
+ private:
+  std::map<std::string, std::uint16_t> indices_;
+  std::uint16_t file_ = 0;
+  std::uint32_t next_ = 1;
+};
+
+void add_line(std::string_view line, Count number, Origins& origins, const PictureSizer& sizer, Dataset& dataset) {
   line = trimmed(line);
   if (line == "# all pictures are listed") dataset.assumed.has_pictures = false;
   if (line == "# all rows are listed") dataset.assumed.is_streamed = false;
-  if (line.empty() || line.starts_with('#')) return;
+  if (line.empty() || line.starts_with('#')) return origins.read(line, dataset);
   if (std::ssize(dataset.train.rows) + std::ssize(dataset.eval.rows) == Dataset::kMostRows) {
     throw InputError(fmt::format("past the limit of {} samples", Dataset::kMostRows));
   }
-  if (line.starts_with('{')) return add_object(line, sizer, dataset);
-  const auto tokens = static_cast<std::int32_t>(whole(parse_number(line), kLongestSample, "one sample's length"));
-  dataset.train.rows.push_back({tokens, tokens});
+  Row row = origins.next_row(number);
+  if (line.starts_with('{')) return add_object(line, row, sizer, dataset);
+  row.tokens = row.other_tokens =
+      static_cast<std::int32_t>(whole(parse_number(line), kLongestSample, "one sample's length"));
+  dataset.train.rows.push_back(row);
 }
 
 void assume_the_worst(const PictureSizer& sizer, Dataset& dataset) {
@@ -141,6 +173,26 @@ Count Split::total_tokens(Count cutoff) const {
   return total;
 }
 
+Count Split::length_that_covers(double share) const {
+  Count so_far = 0;
+  for (const Bin& bin : lengths) {
+    so_far += bin.rows;
+    if (static_cast<double>(so_far) >= share * static_cast<double>(rows.size())) return bin.tokens;
+  }
+  return lengths.back().tokens;
+}
+
+std::vector<Row> Split::longest_rows(Count tokens, std::size_t most) const {
+  const auto length = [](const Row& row) { return std::max(row.tokens, row.other_tokens); };
+  std::vector<Row> found;
+  // The row that stands for the rest of a stream is in no file.
+  std::ranges::copy_if(rows, std::back_inserter(found),
+                       [&](const Row& row) { return length(row) > tokens && row.number > 0; });
+  std::ranges::stable_sort(found, std::greater(), length);
+  found.resize(std::min(found.size(), most));
+  return found;
+}
+
 double Split::mean_longest_of(Count batch, Count cutoff) const {
   double mean = 0;
   double all_shorter = 0;
@@ -155,7 +207,8 @@ double Split::mean_longest_of(Count batch, Count cutoff) const {
 }
 
 Dataset read_dataset(std::istream& file, const std::string& source, const PictureSizer& pictures, UnseenData unseen) {
-  Dataset dataset{.source = source, .assumed = unseen};
+  Dataset dataset{.source = source, .files = {source}, .assumed = unseen};
+  Origins origins;
   Count number = 1;
   std::string line;
   char previous = 0;
@@ -163,7 +216,7 @@ Dataset read_dataset(std::istream& file, const std::string& source, const Pictur
     read_as_ascii(file, [&](std::string_view text) {
       for (const char letter : text) {
         if (letter == '\r' || (letter == '\n' && previous != '\r')) {
-          add_line(line, pictures, dataset);
+          add_line(line, number, origins, pictures, dataset);
           line.clear();
           ++number;
         } else if (letter != '\n') {
@@ -173,7 +226,7 @@ Dataset read_dataset(std::istream& file, const std::string& source, const Pictur
         previous = letter;
       }
     });
-    add_line(line, pictures, dataset);
+    add_line(line, number, origins, pictures, dataset);
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: line {}: {}", source, number, error.what()));
   }

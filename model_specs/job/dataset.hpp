@@ -16,6 +16,8 @@ struct Row {
   std::int32_t tokens = 0;
   std::int32_t other_tokens = 0;  // of a pair's rejected side, or KTO's mismatched answer; else as `tokens`
   bool is_cut = false;            // by the cutoff with which the file was written
+  std::uint16_t file = 0;         // among the dataset's
+  std::uint32_t number = 0;       // in that file, from 1
   Patches images;
   Patches frames;
 };
@@ -36,6 +38,9 @@ struct Split {
   Count longest(Count cutoff) const { return std::min(lengths.back().tokens, cutoff); }
   Count longer_than(Count tokens, Count cutoff) const;
   Count total_tokens(Count cutoff) const;
+  Count length_that_covers(double share) const;  // of the rows
+  // Up to `most` of the rows that are longer than `tokens`, the longest first.
+  std::vector<Row> longest_rows(Count tokens, std::size_t most) const;
   double mean_longest_of(Count batch, Count cutoff) const;  // in a batch that is drawn at random
 };
 
@@ -50,6 +55,7 @@ struct Dataset {
   static constexpr Count kMostRows = 20'000'000;
 
   std::string source;
+  std::vector<std::string> files;  // that the rows come from; the first is the lengths file itself
   Split train;
   Split eval;          // may be empty
   UnseenData assumed;  // Each row is then full of pictures; or the rows end with one of any length.

@@ -23,6 +23,7 @@ struct Request {
   std::optional<Count> nodes;
   std::optional<double> device_memory_gib;
   std::optional<double> host_memory_gib;
+  std::optional<double> network_gb_per_s;
   std::optional<double> margin_gib;
   std::optional<Count> tokens;
   std::vector<std::string> environment;  // NAME=VALUE
@@ -31,6 +32,7 @@ struct Request {
   MediaRequest media;
   std::string lengths;  // these two are paths, and may be empty
   std::string accelerate;
+  bool is_local = false;        // The device is that of this machine.
   bool counts_devices = false;  // else `devices` is the number that are visible, or the default
 
   Launch launch;

@@ -20,6 +20,10 @@ Count Scenario::longest_supported() const {
   return std::min({kLongestSample, kMostTokens / samples, by_scores});
 }
 
+Count Scenario::longest_useful() const {
+  return std::max(job.cutoff, std::min(model.context_length, longest_supported()));
+}
+
 bool Scenario::computes_in_16_bits() const {
   return job.half_precision || (!job.recipe.widens_trainable && is_16_bit(model.dtype));
 }

@@ -39,7 +39,11 @@ struct Scenario {
   // The limit on a sample's length with these batches, which keeps every byte count within 64 bits.
   Count longest_supported() const;
 
+  Count longest_useful() const;  // the model's context, unless the cutoff is longer
   bool computes_in_16_bits() const;
+  bool stacks_experts() const {
+    return model.stacks_experts(stack.behaviour.experts != ExpertsAre::looped_over_modules);
+  }
   std::string key_of(Setting setting) const;
 };
 

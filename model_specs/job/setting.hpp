@@ -23,6 +23,7 @@ enum class Setting {
   trained_extra_modules,
   // Its batches.
   cutoff,
+  packing,
   micro_batch,
   accumulation,
   eval_batch,

@@ -29,7 +29,14 @@ struct Sharding {
 enum class Recompute { off, on, offloaded };
 
 // These change what is learned.
-enum class Concession { eight_bit_optimizer, lora, four_bit_weights };
+enum class Concession { eight_bit_optimizer, lora, four_bit_weights, packing };
+
+// The usual ways to fine-tune.
+enum class TuningMethod { full, lora, qlora };
+
+constexpr const char* name_of(TuningMethod method) {
+  return method == TuningMethod::full ? "full" : method == TuningMethod::lora ? "lora" : "qlora";
+}
 
 // The changes that a plan asks of a trainer. Whatever is empty stays as the user wrote it.
 struct Settings {
@@ -55,6 +62,7 @@ struct Settings {
   std::optional<Attention> attention;
   bool adds_liger = false;
   std::optional<Concession> concession;
+  bool drops_quantization = false;
   std::optional<Count> cutoff;
   Versions versions;
   std::string mended_hazard;  // by its id, if the trainer has an edit for it that changes nothing else
@@ -65,6 +73,7 @@ struct Change {
   std::string key;     // of the training config, or a dotted path in the DeepSpeed or accelerate config
   std::string before;  // as JSON; `null` if the key was not there
   std::string after;
+  bool is_stock = false;  // A new DeepSpeed config has it, as the stock file of its stage does.
 };
 
 }  // namespace memplan

@@ -41,6 +41,8 @@ class Trainer {
 
   // Editing. Nothing is checked here: the edited documents are resolved again.
   virtual Sources apply(Sources sources, const Settings& settings) const = 0;
+  // Completes documents that name a model, so that they train it on the trainer's demo data. What is set stays.
+  virtual Sources made_starter(Sources sources, TuningMethod method, const Host& host) const = 0;
   // Leaves what the documents mean for memory alone, and makes them a job that the trainer starts.
   virtual Sources made_launchable(Sources sources, const Job& job) const = 0;
   virtual std::vector<Change> changes_between(const Sources& before, const Sources& after) const = 0;

@@ -112,12 +112,18 @@ Count longest_fitting_run(const Scenario& scenario, Count cutoff) {
 
 }  // namespace
 
+Count max_tokens_of(const Scenario& scenario) {
+  const std::optional<Aim> aim =
+      scenario.data || scenario.tokens ? std::nullopt : aim_at_max_tokens(scenario, scenario.longest_useful());
+  if (!aim) return check(scenario, {.finds_holders = false}).max_tokens;
+  return find_max_tokens(scenario, scenario.longest_useful(), {.is_worst_batch = false}, aim);
+}
+
 Report check(const Scenario& scenario, const CheckOptions& options) {
   Report report{.scenario = scenario};
   std::optional<DatasetRun> run;
   if (scenario.data) run.emplace(scenario);
-  report.tokens_searched =
-      std::max(scenario.job.cutoff, std::min(scenario.model.context_length, scenario.longest_supported()));
+  report.tokens_searched = scenario.longest_useful();
   Replayed replayed;
   std::optional<Aim> aim;
   std::optional<Bytes> faster_peak;

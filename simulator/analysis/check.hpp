@@ -8,6 +8,9 @@ struct CheckOptions {
   bool finds_holders = true;  // a report that is not shown needs none
 };
 
+// The `max_tokens` of its report, at less cost.
+Count max_tokens_of(const Scenario& scenario);
+
 Report check(const Scenario& scenario, const CheckOptions& options = {});
 
 }  // namespace memplan

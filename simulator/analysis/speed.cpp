@@ -81,9 +81,8 @@ std::vector<std::string> speed_traits(const Scenario& scenario) {
            {model.quantization.method == Quantization::Method::bnb4, "4-bit QLoRA"},
            {model.quantization.packs() && model.quantization.method != Quantization::Method::bnb4,
             "8-bit or pre-quantized weights"},
-           {model.experts() && scenario.stack.behaviour.experts != ExpertsAre::looped_over_modules, "stacked experts"},
-           {model.experts() && scenario.stack.behaviour.experts == ExpertsAre::looped_over_modules,
-            "experts that run in turn"},
+           {scenario.stacks_experts(), "stacked experts"},
+           {model.experts() && !scenario.stacks_experts(), "experts that run in turn"},
            {model.delta_rule() != nullptr, "linear attention"},
            {model.vision.has_value(), "a vision tower"},
        }) {

@@ -34,7 +34,7 @@ double node_link_rate(const Cluster& cluster, const SpeedConstants& constants) {
 
 double link_rate(const Cluster& cluster, const SpeedConstants& constants) {
   const double rate = node_link_rate(cluster, constants);
-  return cluster.nodes > 1 ? std::min(rate, cluster.device.node.network * constants.network_share) : rate;
+  return cluster.nodes > 1 ? std::min(rate, cluster.network() * constants.network_share) : rate;
 }
 
 double host_seconds(const Work& work, const SpeedConstants& constants) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "simulator/allocator/device_need.hpp"
 #include "simulator/graph/lifetime_graph.hpp"
 #include "simulator/loops/training.hpp"
+#include "support/run_all.hpp"
 
 namespace memplan {
 namespace {
@@ -32,6 +34,34 @@ class RunningPeak {
   Bytes peak_ = 0;
 };
 
+// Most failures come in the first micro-step, so the recording stops once its tensors overfill the card.
+Trial try_workload(const Scenario& scenario, const Workload& workload, const std::optional<AllocatorSettings>& other) {
+  const Cluster& cluster = scenario.cluster;
+  RunningPeak tensors;
+  bool is_first_pass = true;
+  const auto should_continue = [&](const Recording& so_far) {
+    return tensors.advance(so_far) <= room_on_device(cluster) &&
+           (!std::exchange(is_first_pass, false) || holds(replay_on_host(so_far, scenario), cluster));
+  };
+  const Recording recording = record_training(scenario, workload, {.should_continue = should_continue});
+  const HostUse host = replay_on_host(recording, scenario);
+  Trial trial{.overfills_host = !holds(host, cluster), .host = host.peak};
+  const Bytes need = device_need(recording, cluster.allocator);
+  trial.fits = !trial.overfills_host && need <= room_on_device(cluster);
+  if (trial.fits) {
+    std::vector<Task> replays = {[&] { trial.fits = fits_device(recording, need, cluster); }};
+    if (other) {
+      replays.emplace_back([&, otherwise = cluster]() mutable {
+        otherwise.allocator = other.value_or(cluster.allocator);
+        trial.fits_other_allocator = fits_device(recording, device_need(recording, otherwise.allocator), otherwise);
+      });
+    }
+    run_all(replays);
+  }
+  if (!trial.fits) trial.phase_peak = LifetimeGraph(recording).totals().phase_peak;
+  return trial;
+}
+
 }  // namespace
 
 DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster) {
@@ -53,32 +83,15 @@ Failure describe_failure(const FailedRequest& request, const Scenario& scenario,
   return {request, workload.rank, recording.describe(request.storage) + (module.empty() ? "" : " in " + module)};
 }
 
-// Most failures come in the first micro-step, so the recording stops once its tensors overfill the card.
-Trial try_out(const Scenario& scenario, const Workload& workload, const std::atomic<bool>& cancelled) {
-  const Cluster& cluster = scenario.cluster;
-  RunningPeak tensors;
-  const auto device_holds = [&](const Recording& so_far) {
-    return !cancelled && tensors.advance(so_far) <= room_on_device(cluster);
-  };
-  const auto host_holds = [&](const Recording& so_far) {
-    return !cluster.host_memory || holds(replay_on_host(so_far, scenario), cluster);
-  };
-  bool is_first_pass = true;
-  const auto should_continue = [&](const Recording& so_far) {
-    return device_holds(so_far) && (!std::exchange(is_first_pass, false) || host_holds(so_far));
-  };
-  const Recording recording = record_training(scenario, workload, {.should_continue = should_continue});
-  if (cancelled) return {.fits = false};
-  const bool overfills_host = !host_holds(recording);
-  if (!overfills_host && fits_device(recording, device_need(recording, cluster.allocator), cluster)) return {};
-  return {false, overfills_host, LifetimeGraph(recording).totals().phase_peak};
-}
-
-Trial try_out(const Scenario& scenario, const std::atomic<bool>& cancelled) {
+Trial try_out(const Scenario& scenario, const std::optional<AllocatorSettings>& other) {
+  Trial all;
   for (const Workload& workload : workloads_of(scenario)) {
-    if (const Trial trial = try_out(scenario, workload, cancelled); !trial.fits) return trial;
+    const Trial trial = try_workload(scenario, workload, all.fits_other_allocator ? other : std::nullopt);
+    if (!trial.fits) return trial;
+    all.fits_other_allocator &= trial.fits_other_allocator;
+    all.host = std::max(all.host, trial.host);
   }
-  return {};
+  return all;
 }
 
 }  // namespace memplan

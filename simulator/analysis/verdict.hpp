@@ -1,6 +1,6 @@
 #pragma once
 
-#include <atomic>
+#include <optional>
 
 #include "simulator/analysis/report.hpp"
 #include "simulator/data/workload.hpp"
@@ -26,15 +26,14 @@ Failure describe_failure(const FailedRequest& request, const Scenario& scenario,
 // A run, as far as it had to go to be judged.
 struct Trial {
   bool fits = true;
+  bool fits_other_allocator = true;  // too
   bool overfills_host = false;
+  Bytes host = 0;         // of a node, at its peak
   PhaseBytes phase_peak;  // of the tensors, if it does not fit
 };
 
-// It is given up once `cancelled` is set, and then does not fit.
-Trial try_out(const Scenario& scenario, const Workload& workload, const std::atomic<bool>& cancelled = false);
-
-// It fits where `check` would say `fits`, at a fraction of the cost.
-Trial try_out(const Scenario& scenario, const std::atomic<bool>& cancelled = false);
+// It fits where `check` would say `fits`, at a fraction of the cost. The same run can be tried on an `other` allocator.
+Trial try_out(const Scenario& scenario, const std::optional<AllocatorSettings>& other = std::nullopt);
 
 inline Bytes room_on_device(const Cluster& cluster) { return cluster.capacity() - cluster.margin; }
 inline Bytes room_on_host(const Cluster& cluster) { return cluster.host_memory.value_or(CachingAllocator::kUnlimited); }

@@ -71,8 +71,9 @@ std::optional<BatchShape> eval_batch_of_dataset(const Scenario& scenario) {
   const Count samples = split.rows.empty() || scenario.cluster.ranks > 1
                             ? *job.eval_batch
                             : std::min(*job.eval_batch, std::ssize(split.rows));
-  return is_worse_unmasked(scenario) ? collate(scenario, samples, round_up(tokens, job.recipe.padding_multiple))
-                                     : collate_ragged(scenario, samples, tokens);
+  if (is_worse_unmasked(scenario)) return collate(scenario, samples, round_up(tokens, job.recipe.padding_multiple));
+  // A batch of shorter samples may have a mask that is not aligned, as that of an odd length never is.
+  return collate_ragged(scenario, samples, may_copy_mask(scenario) && samples > 1 && !job.packs ? tokens | 1 : tokens);
 }
 
 std::vector<Workload> workloads_of(const Scenario& scenario) {

@@ -62,7 +62,7 @@ void SparseMoe::add_experts() {
   const Count hidden = model_.hidden_size;
   const bool has_biases = spec_.router == Router::biased;
   experts_ = make<Module>("experts");
-  if (runtime().behaviour.experts == ExpertsAre::looped_over_modules && !has_biases && !model_.fused.experts) {
+  if (!model_.stacks_experts(runtime().behaviour.experts != ExpertsAre::looped_over_modules)) {
     for (Count i = 0; i < spec_.count; i += modules_.back()->copies()) {
       experts_->set_copies(size_of_bundle(i, spec_.count, model_.expert_breaks));
       modules_.push_back(experts_->make<GatedMlp>(std::to_string(i), model_.names, hidden, spec_.width, false,

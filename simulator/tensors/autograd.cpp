@@ -68,6 +68,13 @@ void fit_to_input(Tensor& grad, const Node& input) {
   if (grad.dtype() != input.output_dtype) grad = empty_like("to", grad, input.output_dtype);
 }
 
+void spend_on_reading(const Node& node) {
+  Runtime& state = runtime();
+  for (const Tensor& tensor : node.saved) {
+    if (tensor) state.spend(state.traffic_of(tensor.bytes()), tensor.bytes());
+  }
+}
+
 void hand_in(Tensor grad, Node& input) {
   Tensor& sum = input.incoming;
   if (!sum) {
@@ -151,7 +158,9 @@ void backward(const Tensor& output, const Tensor& grad) {
     const bool is_packed = node->packed_by != nullptr;
     if (is_packed) std::exchange(node->packed_by, nullptr)->unpack(*node);
     if (state.observer != nullptr) state.observer->before_backward(*node);
+    const double flops = state.work.flops();
     Gradients grads = node->apply(node->incoming);
+    if (state.work.flops() == flops) spend_on_reading(*node);  // A product counts its own operands.
     // Recomputed tensors are freed before the gradients are cast, since the node never owns them
     // (torch/csrc/autograd/saved_variable.cpp, SavedVariable::unpack).
     if (is_packed) node->saved = {};

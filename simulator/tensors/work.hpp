@@ -25,6 +25,8 @@ struct Work {
   double pageable_bytes = 0;
   double nvme_bytes = 0;
   double host_update_bytes = 0;  // of the weights that the CPU steps
+
+  double flops() const { return matmul_flops + fp32_matmul_flops + attention_flops; }
 };
 
 struct Pass {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "support/fields.hpp"
 #include "support/secrets.hpp"
@@ -79,6 +80,16 @@ Json zero_section(const Sources& sources) {
   return section.is_object() ? section : Json::object();
 }
 
+void mark_stock_values(std::span<Change> changes, const Json& section) {
+  const Json stage = section.value("stage", Json());
+  if (changes.empty() || !stage.is_number_integer()) return;
+  const Json stock = stock_deepspeed(stage.get<int>(), false).root()[kZero];
+  for (Change& change : changes) {
+    const std::string key = change.key.substr(in_zero("").size());
+    change.is_stock = key != "stage" && change.before == "null" && stock.contains(key) && stock[key] == section[key];
+  }
+}
+
 }  // namespace
 
 std::string back_end_key_of(Setting setting) {
@@ -145,7 +156,9 @@ std::vector<Change> changes_in_documents(const Sources& before, const Sources& a
   }
   add_changes(before.train.root(), after.train.root(), "", changes);
   add_changes(before.stack.versions, after.stack.versions, "stack.", changes);
+  const std::size_t first_of_zero = changes.size();
   add_changes(zero_section(before), zero_section(after), in_zero(""), changes);
+  mark_stock_values(std::span(changes).subspan(first_of_zero), zero_section(after));
   add_changes(fsdp_section(before), fsdp_section(after), "fsdp_config.", changes);
   return changes;
 }

@@ -30,6 +30,7 @@ Cluster read_hardware(Request request, const std::optional<Document>& accelerate
   Cluster cluster{
       .ranks = request.devices, .host_memory_is_assumed = !request.host_memory_gib, .ranks_are_assumed = !is_counted};
   cluster.set_device(find_device(request.device, host));
+  if (request.network_gb_per_s) cluster.own_network = *request.network_gb_per_s * 1e9;
   const Count per_node = std::max(cluster.device.node.devices, request.launch.visible_devices.value_or(1));
   cluster.nodes = request.nodes.value_or(ceil_div(cluster.ranks, per_node));
   if (cluster.nodes > cluster.ranks) {

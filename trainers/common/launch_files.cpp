@@ -35,6 +35,8 @@ std::string requirements(const Sources& sources, const Scenario& scenario) {
   std::string text = "# The versions that this plan holds for. Others can need more memory.\n";
   for (const std::string& library : libraries) {
     if (library == "flash-attn") text += "# Install this one after torch, with --no-build-isolation.\n";
+    if (library == "triton-ascend")
+      text += "# Install this one in place of triton, as Liger's README says for Ascend.\n";
     text += pin(library, sources.stack);
   }
   return text;
@@ -84,6 +86,11 @@ std::vector<std::string> unexpanded_keys(const Document& train) {
     return !train.original_yaml().empty() ? !value.starts_with('$') : value.find('$') == std::string::npos;
   });
   return keys;
+}
+
+void add_liger_packages(const Sources& sources, std::vector<std::string>& packages) {
+  packages.emplace_back("liger-kernel");
+  if (sources.hardware.device.platform == Platform::ascend) packages.emplace_back("triton-ascend");
 }
 
 }  // namespace memplan

@@ -17,4 +17,7 @@ std::vector<OutputFile> plan_folder(const Sources& sources, const KeyTable& keys
 // The keys whose values a pasted command left to the user's shell.
 std::vector<std::string> unexpanded_keys(const Document& train);
 
+// Liger's kernels are written in Triton, of which an NPU needs Ascend's own build.
+void add_liger_packages(const Sources& sources, std::vector<std::string>& packages);
+
 }  // namespace memplan

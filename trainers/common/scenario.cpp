@@ -1,5 +1,9 @@
 #include "trainers/common/scenario.hpp"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
 #include "trainers/common/deepspeed.hpp"
 #include "trainers/common/fsdp.hpp"
 
@@ -39,6 +43,31 @@ std::vector<std::string> defaulted_keys(const Fields& train, const Job& job, std
   }
   std::erase_if(own, [&](const std::string& key) { return train.has(key); });
   return own;
+}
+
+void warn_of_stacked_experts(Scenario& scenario) {
+  const ModelSpec& model = scenario.model;
+  const Job& job = scenario.job;
+  if (!scenario.stacks_experts()) return;
+  const bool has_older_form = !model.stacks_experts(false) && model.family->first_release < Version{5};
+  const std::string older = has_older_form ? "; --stack transformers=4.57.1 has them as linear layers" : "";
+  const auto names_experts = [](const std::string& name) {
+    return name == "gate_proj" || name == "up_proj" || name == "down_proj";
+  };
+  if (job.tuning == Tuning::lora &&
+      (job.lora.targets.empty() || std::ranges::any_of(job.lora.targets, names_experts))) {
+    scenario.warnings.push_back(
+        {"experts_not_adapted",
+         fmt::format(
+             "LoRA leaves the experts out, since this transformers stacks them in tensors that {} does not reach{}",
+             scenario.key_of(Setting::lora_targets), older)});
+  }
+  if (model.quantization.is_bitsandbytes()) {
+    scenario.warnings.push_back(
+        {"experts_not_quantized",
+         fmt::format("{} saves little, since the experts are stacked in tensors that stay in 16 bits{}",
+                     scenario.key_of(Setting::quantization), older)});
+  }
 }
 
 }  // namespace memplan

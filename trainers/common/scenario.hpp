@@ -17,4 +17,7 @@ void read_deepspeed_or_fsdp(const Sources& sources, Scenario& scenario);
 // Of the trainer's `own` keys that matter to this job, and those of TrainingArguments, the ones that are not set.
 std::vector<std::string> defaulted_keys(const Fields& train, const Job& job, std::vector<std::string> own);
 
+// Says where adapters and quantization pass over a model's experts, which are most of its weights.
+void warn_of_stacked_experts(Scenario& scenario);
+
 }  // namespace memplan

@@ -16,6 +16,7 @@
 #include "trainers/common/fsdp.hpp"
 #include "trainers/common/hardware.hpp"
 #include "trainers/common/lengths.hpp"
+#include "trainers/common/local_devices.hpp"
 #include "trainers/common/start_hazards.hpp"
 #include "trainers/registry.hpp"
 
@@ -66,6 +67,7 @@ Sources TransformersTrainer::read(const Request& request, const Document& config
     apply_mixed_precision(*sources.accelerate, sources.train);
   }
   sources.hardware = read_hardware(request, sources.accelerate, host);
+  if (request.is_local) warn_of_local_devices(sources.hardware, warnings);
 
   const Fields train(sources.train);
   const ConfigFolder folder(host, request.config, launch.folder);
@@ -150,11 +152,17 @@ Sources TransformersTrainer::apply(Sources sources, const Settings& settings) co
   if (settings.attention == Attention::flash) sources.stack.missing.erase("flash-attn");
   if (settings.adds_liger) sources.train.set(key_of(Setting::liger), true);
   if (settings.concession) concede(sources, *settings.concession);
+  if (settings.concession == Concession::packing) sources.data.reset();  // Every row is then full.
+  if (settings.drops_quantization) sources.train.erase(key_of(Setting::quantization));
   if (settings.cutoff) {
     sources.train.set(key_of(Setting::cutoff), *settings.cutoff);
     sources.tokens.reset();
   }
   return sources;
+}
+
+Sources TransformersTrainer::made_starter(Sources /*sources*/, TuningMethod /*method*/, const Host& /*host*/) const {
+  throw InputError(fmt::format("explore has no starter config for {}; write one, and use `memplan plan`", name()));
 }
 
 void TransformersTrainer::set_reentry(Sources& sources, bool reenters) const {
@@ -174,6 +182,7 @@ std::string TransformersTrainer::key_of(Setting setting) const {
   switch (setting) {
     case Setting::model: return "model_name_or_path";
     case Setting::optimizer: return "optim";
+    case Setting::packing: return "packing";
     case Setting::micro_batch: return "per_device_train_batch_size";
     case Setting::accumulation: return "gradient_accumulation_steps";
     case Setting::eval_batch: return "per_device_eval_batch_size";

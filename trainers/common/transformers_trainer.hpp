@@ -38,6 +38,7 @@ class TransformersTrainer : public Trainer {
   Count fewest_ranks(const Sources& sources) const override;
 
   Sources apply(Sources sources, const Settings& settings) const override;
+  Sources made_starter(Sources sources, TuningMethod method, const Host& host) const override;
   std::vector<Change> changes_between(const Sources& before, const Sources& after) const override;
 
   std::string key_of(Setting setting) const override;

@@ -6,6 +6,7 @@
 
 #include "support/fields.hpp"
 #include "trainers/common/environment.hpp"
+#include "trainers/common/launch_files.hpp"
 #include "trainers/common/launch_script.hpp"
 #include "trainers/llamafactory/attention.hpp"
 #include "trainers/llamafactory/megatron.hpp"
@@ -53,7 +54,7 @@ std::vector<std::string> packages_for(const Sources& sources) {
       (sources.stack.behaviour.has_linear_attention_kernels || (is_flash && needs_linear_attention_kernels(sources)))) {
     packages.emplace_back("flash-linear-attention");
   }
-  if (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel")) packages.emplace_back("liger-kernel");
+  if (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel")) add_liger_packages(sources, packages);
   if (train.is_active("quantization_bit") || train.text("optim").ends_with("bit")) {
     packages.emplace_back("bitsandbytes");
   }

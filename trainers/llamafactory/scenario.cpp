@@ -110,6 +110,7 @@ Scenario read_scenario(const Sources& sources) {
                      train.flag("trust_remote_code", !Release(sources.stack).asks_before_remote_code()));
   add_hazards(sources, scenario);
   warn_of_inactive_method(train, scenario);
+  warn_of_stacked_experts(scenario);
   scenario.assumed = defaulted_keys(train, job, keys_that_matter(scenario));
   apply_environment(sources, {"OPTIM_TORCH", "FORCE_TORCHRUN", "USE_MCA", "ALLOW_EXTRA_ARGS"}, scenario);
   apply_launcher(sources, scenario);

@@ -22,6 +22,7 @@
 #include "trainers/llamafactory/megatron_edits.hpp"
 #include "trainers/llamafactory/releases.hpp"
 #include "trainers/llamafactory/scenario.hpp"
+#include "trainers/llamafactory/starter.hpp"
 
 namespace memplan::llamafactory {
 namespace {
@@ -70,6 +71,10 @@ class LlamaFactory final : public TransformersTrainer {
       sources.others.erase(kTokenized);
     }
     return TransformersTrainer::apply(std::move(sources), settings);
+  }
+
+  Sources made_starter(Sources sources, TuningMethod method, const Host& host) const override {
+    return starter_for(std::move(sources), method, host);
   }
 
   Sources made_launchable(Sources sources, const Job& job) const override {
@@ -242,6 +247,7 @@ class LlamaFactory final : public TransformersTrainer {
     switch (concession) {
       case Concession::eight_bit_optimizer: return sources.train.set("optim", "adamw_8bit");
       case Concession::lora: return sources.train.set("finetuning_type", "lora");
+      case Concession::packing: return sources.train.set("packing", true);
       case Concession::four_bit_weights:
         sources.train.erase("quantization_method");  // Its default is bitsandbytes, whose name has changed.
         return sources.train.set("quantization_bit", 4);

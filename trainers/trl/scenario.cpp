@@ -95,6 +95,7 @@ Scenario read_scenario(const Sources& sources) {
   refuse_combinations(train, scenario);
   refuse_remote_code(train, scenario, train.flag("trust_remote_code"));
   add_hazards(sources, scenario);
+  warn_of_stacked_experts(scenario);
   scenario.assumed = defaulted_keys(train, job, keys_that_matter(job));
   apply_environment(with_own_variables(sources), {}, scenario);
   warn_of_assumed_memory(scenario.cluster.device, scenario.warnings);

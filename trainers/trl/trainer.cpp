@@ -83,7 +83,7 @@ class Trl final : public TransformersTrainer {
         train.text("attn_implementation") == "flash_attention_2") {
       needed.emplace_back("flash-attn");
     }
-    if (train.flag("use_liger_kernel")) needed.emplace_back("liger-kernel");
+    if (train.flag("use_liger_kernel")) add_liger_packages(sources, needed);
     if (train.text("optim").ends_with("bit")) needed.emplace_back("bitsandbytes");
     return needed;
   }
@@ -144,6 +144,7 @@ class Trl final : public TransformersTrainer {
     switch (concession) {
       case Concession::eight_bit_optimizer: return sources.train.set("optim", "adamw_8bit");
       case Concession::four_bit_weights: return sources.train.set("load_in_4bit", true);
+      case Concession::packing: return sources.train.set("packing", true);
       case Concession::lora: break;
     }
     sources.train.set("use_peft", true);
