@@ -5,9 +5,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import rows
+from benchmarks import rows, targets
 from benchmarks.timing import Series, interleave, run_process, run_simulation, summary, time_ratio
 from validation import stack
 from validation.compare import MEMPLAN
@@ -15,10 +16,20 @@ from validation.compare import MEMPLAN
 SIMULATION = "One simulation"
 SIMULATION_TOKENS = "2048"
 SIMULATION_RUNS = 11
+SEEDED_JOBS = 1000
 
 
 def print_cells(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_table(table: Iterator[targets.Cells]) -> None:
+    header = next(table)
+    print_cells(*header)
+    print("|---" * len(header) + "|")
+    for cells in table:
+        print_cells(*cells)
+    print()
 
 
 def print_header(title: str, peak: str, has_baseline: bool) -> None:
@@ -68,6 +79,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--baseline", type=Path, metavar="BUILD_FOLDER", help="measure this build too, in turns")
     parser.add_argument("--rows", default="", metavar="REGEX", help="only the rows whose names match, in any case")
     parser.add_argument("--runs", type=int, default=1, metavar="N", help="run each of memplan's rows at least N times")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the seeded jobs")
     parser.add_argument("--skip-peers", action="store_true", help="leave out the tracer and MemTracker, the slowest")
     return parser.parse_args()
 
@@ -78,13 +90,20 @@ def run(options: argparse.Namespace, folder: Path) -> None:
         if not (build / "memplan").exists():
             raise ValueError(f"{build} has no memplan; `make tools` builds it")
     with_peers = not options.skip_peers and stack.PYTHON.exists()
-    every_row = [*rows.command_rows(), *rows.large_input_rows(folder), *([rows.tracer_row(folder)] * with_peers)]
+    every_row = [*rows.command_rows(), *rows.large_input_rows(folder)]
     is_chosen = re.compile(options.rows, re.IGNORECASE).search
     chosen = [row for row in every_row if is_chosen(row.name)]
-    if not chosen and not is_chosen(SIMULATION):
+    tables = {
+        **({"against the tracer": targets.against_tracer(folder)} if with_peers else {}),
+        "every catalog model": targets.over_catalog(),
+        "seeded jobs": targets.over_seeded_jobs(options.seed, SEEDED_JOBS, folder / "seeded"),
+    }
+    if not chosen and not any(map(is_chosen, [*tables, SIMULATION])):
         raise ValueError(f"no row's name matches {options.rows!r}")
     if chosen:
         time_processes(chosen, builds, options.runs)
+    for name in filter(is_chosen, tables):
+        print_table(tables[name])
     if is_chosen(SIMULATION):
         time_simulation(folder, builds, with_peers)
     if not with_peers and not options.skip_peers:

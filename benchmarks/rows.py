@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from validation import stack
 from validation.cases import ROOT, write_job
 
 LORA = "examples/llama3-lora.yaml"
 FULL = "examples/qwen3-full.yaml"
 LARGE = "model_name_or_path=Llama-3.1-70B"
+ANY_LORA = LORA + " model_name_or_path={} trust_remote_code=true"
+LOOPED = f"{LORA} model_name_or_path=Qwen3-30B-A3B --stack transformers=4.57.1 --device a100-80gb --devices 8"
 LATE_OOM = "tests/data/late-oom.yaml --device l40s --device-memory 47.38 --devices 3"
 MEGATRON = "examples/llama3-megatron.yaml --device h100-sxm"
 ZERO3 = "deepspeed=ds_z3_config.json"
@@ -26,6 +27,8 @@ COMMANDS = {
     "`check` Qwen3.5-27B LoRA, ZeRO-3 on 3 × l40s": f"check {LATE_OOM}",
     "`check` DeepSeek-V3 in full, ZeRO-3 on 1,024 × h200": f"check {FULL} model_name_or_path=DeepSeek-V3 {ZERO3} "
     "per_device_train_batch_size=1 --device h200 --devices 1024",
+    "`check` Qwen3-30B-A3B LoRA with looped experts, on 8 × a100-80gb": f"check {LOOPED}",
+    "`plan` of the looped experts": f"plan {LOOPED}",
     "`check` Llama-3.1-405B on Megatron, on 16,384 × h100-sxm": f"check {MEGATRON} --devices 16384",
     "The same on 128": f"check {MEGATRON} --devices 128",
     "`plan` across layouts for the 16,384": f"plan {MEGATRON} --devices 16384",
@@ -40,6 +43,7 @@ COMMANDS = {
     "`plan` Qwen3.5-27B LoRA on 3 × l40s": f"plan {LATE_OOM}",
     "`compare` 8B LoRA": f"compare {LORA}",
     "`compare` 8B in full": f"compare {FULL} --host-memory 512",
+    "`compare` 32B in full": f"compare {FULL} model_name_or_path=Qwen3-32B",
     "`compare` 70B LoRA": f"compare {LORA} {LARGE}",
     "`compare` 70B in full, with 1,000 GiB of RAM": f"compare {FULL} {LARGE} --host-memory 1000",
 }
@@ -108,11 +112,3 @@ def large_input_rows(folder: Path) -> Iterator[Row]:
     for megabytes in (20, 200):
         yield Row(f"`diagnose` a log of {megabytes} MB", functools.partial(diagnose, megabytes), runs)
     yield Row("baseline: `grep -i` for three phrases in the 200 MB", grep, runs, is_memplan=False)
-
-
-def tracer_row(folder: Path) -> Row:
-    def command() -> list[str]:
-        outputs = [f"--trace={folder}/trace.tsv", f"--out={folder}/out.json"]
-        return [str(stack.PYTHON), "-m", "validation.tracer", str(write_8b_job(folder, bf16=True)), *outputs]
-
-    return Row("peer: the 8B LoRA job under the tracer", command, 1, is_memplan=False)

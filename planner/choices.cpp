@@ -252,9 +252,12 @@ std::vector<Sources> Choices::floors() const {
       const bool holds_more_gradients = job().tuning != Tuning::lora &&
                                         candidate.batch == job().batch * job().accumulation &&
                                         other.batch != candidate.batch;
-      return other.sharding == candidate.sharding && other.uses_liger == candidate.uses_liger &&
-             other.attention == candidate.attention && other.reenters == candidate.reenters &&
-             recomputes_as_much(other, candidate) && !needs_more_ram && !holds_more_gradients;
+      Sharding unpinned = candidate.sharding;
+      unpinned.pins_memory = false;  // It needs no more of the device, and less RAM.
+      return (other.sharding == candidate.sharding || other.sharding == unpinned) &&
+             other.uses_liger == candidate.uses_liger && other.attention == candidate.attention &&
+             other.reenters == candidate.reenters && recomputes_as_much(other, candidate) && !needs_more_ram &&
+             !holds_more_gradients;
     };
     if (std::ranges::any_of(found, is_leaner)) continue;
     if (const std::optional<Sources> sources = sources_of(candidate)) {

@@ -113,13 +113,14 @@ class Comparer {
 
   // The fewest that fit, the fewest without offload, one whole node, and as many as the deadline takes.
   std::vector<Count> suitable_counts(const Sources& base) const {
-    const std::optional<Count> fewest = fewest_devices(base, constraints_, 1, Counts::usual);
+    const std::optional<Count> fewest = fewest_devices(base, constraints_, 1, Counts::usual, Proof::first_layers);
     if (!fewest) return {};
     std::set<Count> counts = {*fewest, std::max(*fewest, base.hardware.device.node.devices)};
     if (!given_.job.megatron() && !offloads(given_.job)) {
       Constraints without_offload = constraints_;
       without_offload.kept.push_back(given_.key_of(Setting::optimizer_offload));
-      counts.insert(fewest_devices(base, without_offload, *fewest, Counts::usual).value_or(*fewest));
+      counts.insert(
+          fewest_devices(base, without_offload, *fewest, Counts::usual, Proof::first_layers).value_or(*fewest));
     }
     if (const std::optional<Count> in_time = count_for_deadline(base, *counts.rbegin())) counts.insert(*in_time);
     return {counts.begin(), counts.end()};

@@ -6,6 +6,13 @@
 #include "model_specs/job/trainer.hpp"
 
 namespace memplan {
+namespace {
+
+bool is_deepspeed(const Sharding& sharding) {
+  return sharding.fsdp_version == 0 && sharding.stage != Sharding::kNoDeepSpeed;
+}
+
+}  // namespace
 
 Sharding sharding_of(const Job& job) {
   if (const Fsdp* fsdp = job.fsdp()) {
@@ -30,6 +37,17 @@ Sharding sharding_of(const Job& job) {
 Recompute recompute_of(const Job& job) {
   if (!job.checkpoints) return Recompute::off;
   return job.checkpointing == Checkpointing::offloaded ? Recompute::offloaded : Recompute::on;
+}
+
+bool keeps_as_many_weights(const Sharding& a, const Sharding& b) {
+  if (!is_deepspeed(a) || !is_deepspeed(b)) return a == b;
+  return a.stage < 3 || (b.stage == 3 && a.offloads_parameters <= b.offloads_parameters);
+}
+
+bool adds_as_much_to_passes(const Sharding& a, const Sharding& b) {
+  if (!is_deepspeed(a) || !is_deepspeed(b)) return a == b;
+  return a.stage >= b.stage && a.offloads_optimizer >= b.offloads_optimizer &&
+         a.offloads_parameters >= b.offloads_parameters;
 }
 
 bool runs(const Sources& sources) try {

@@ -8,6 +8,7 @@
 #include "planner/mending.hpp"
 #include "planner/pins.hpp"
 #include "planner/reach.hpp"
+#include "simulator/analysis/check.hpp"
 #include "simulator/analysis/known_failures.hpp"
 #include "support/run_all.hpp"
 
@@ -29,6 +30,12 @@ Sources on_best_versions(const Sources& starter, const Scenario& scenario) {
   return on_working_versions(starter, Pins({}, scenario)).value_or(starter);
 }
 
+// Linear attention is several times slower in plain PyTorch, and needs more memory.
+Sources with_linear_attention_kernels(const Sources& starter, const Scenario& scenario) {
+  if (!lacks_linear_attention_kernels(scenario)) return starter;
+  return edited(starter, {.versions = {{"flash-linear-attention", "0.5.0"}}});
+}
+
 std::string obstacle_to(const Scenario& scenario) {
   for (const Hazard& hazard : hazards_of(scenario)) {
     if (hazard.severity == Severity::crash) return hazard.message;
@@ -41,7 +48,8 @@ Reach reach_of(TuningMethod method, const Sources& starter) try {
   if (method != TuningMethod::qlora && scenario.model.quantization.packs()) {
     return {.method = method, .obstacle = "this model's weights are quantized already"};
   }
-  const Sources base = launchable(on_best_versions(starter, scenario), scenario.job);
+  const Sources base =
+      launchable(with_linear_attention_kernels(on_best_versions(starter, scenario), scenario), scenario.job);
   Reach reach{method, starter, longest_plan(base, {})};
   if (!reach.longest) {
     reach.obstacle = obstacle_to(resolve(base));

@@ -5,11 +5,9 @@
 
 #include <algorithm>
 
-#include "model_specs/hardware/overheads.hpp"
 #include "model_specs/job/trainer.hpp"
 #include "simulator/analysis/check.hpp"
 #include "simulator/analysis/known_failures.hpp"
-#include "simulator/analysis/shallow.hpp"
 #include "simulator/analysis/verdict.hpp"
 #include "support/run_all.hpp"
 
@@ -25,21 +23,11 @@ bool is_safe_from_hazards(const Scenario& scenario, const std::vector<Hazard>& g
   });
 }
 
-// The first layers decide where the job is far from the limit, since only a warning rests on the answer.
+// Only a warning rests on the answer.
 bool fits_safely(const Scenario& scenario, const std::vector<Hazard>& given) {
-  static const double kClear = assumed("clear_share_of_limit");
   if (!is_safe_from_hazards(scenario, given)) return false;
-  if (const std::optional<ShallowPair> pair = shallow_pair(scenario)) {
-    double share = 0;
-    for (const Workload& workload : workloads_of(pair->shallow)) {
-      const RoughNeed need = rough_need(*pair, workload);
-      share =
-          std::max({share, in_gib(need.most_on_device()) / in_gib(std::max<Bytes>(room_on_device(scenario.cluster), 1)),
-                    in_gib(need.host) / in_gib(room_on_host(scenario.cluster))});
-    }
-    if (share < kClear || share > 1 / kClear) return share < 1;
-  }
-  return try_out(scenario).fits;
+  const std::optional<bool> fits = fits_by_first_layers(scenario);
+  return fits ? *fits : try_out(scenario).fits;
 }
 
 struct OtherVersion {

@@ -6,11 +6,9 @@
 
 namespace memplan {
 
-Attempt::Attempt(const Sources& base, const Constraints& constraints, bool may_need_expansion)
-    : base(base),
-      choices(base, constraints),
-      search(choices, may_need_expansion),
-      found(search.best([](const Candidate&) { return true; })) {}
+Attempt::Attempt(const Sources& base, const Constraints& constraints, bool may_need_expansion,
+                 const Search::Filter& admits)
+    : base(base), choices(base, constraints), search(choices, may_need_expansion), found(search.best(admits)) {}
 
 std::optional<Outline> Attempt::outline() const {
   if (!found) return std::nullopt;

@@ -17,7 +17,9 @@ struct Outline {
 
 // The search for the best settings that train as `base` does. It can go on to their alternatives.
 struct Attempt {
-  Attempt(const Sources& base, const Constraints& constraints, bool may_need_expansion = true);
+  Attempt(
+      const Sources& base, const Constraints& constraints, bool may_need_expansion = true,
+      const Search::Filter& admits = [](const Candidate&) { return true; });
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
 

@@ -70,13 +70,19 @@ using Attempts = std::vector<std::unique_ptr<Attempt>>;
 
 // At the longest cutoff, above `floor` and up to `limit`, at which some settings fit; null if there is none.
 std::unique_ptr<Attempt> longest_attempt(const Sources& base, const Constraints& constraints, Count floor, Count limit,
-                                         bool may_need_expansion) {
+                                         bool may_need_expansion, bool tries_all_kernels = true) {
   const Choices choices(base, constraints);
-  for (Count cutoff = longest_cutoff(choices, limit, may_need_expansion); cutoff > floor;
-       cutoff = round_cutoff(cutoff - 1)) {
+  const Longest longest = longest_cutoff(choices, limit, may_need_expansion);
+  // Where memory sets the length, few other kernels reach it, and each takes a whole simulation to rule out.
+  const Search::Filter admits = [&](const Candidate& candidate) {
+    return tries_all_kernels || longest.cutoff == limit ||
+           (candidate.recompute == recompute_of(longest.job) && candidate.attention == longest.job.attention &&
+            candidate.uses_liger == longest.job.uses_liger);
+  };
+  for (Count cutoff = longest.cutoff; cutoff > floor; cutoff = round_cutoff(cutoff - 1)) {
     Sources resized = cutoff == choices.job().cutoff ? base : edited(base, {.cutoff = cutoff});
     resized.tokens.reset();
-    auto attempt = std::make_unique<Attempt>(resized, constraints, may_need_expansion);
+    auto attempt = std::make_unique<Attempt>(resized, constraints, may_need_expansion, admits);
     if (attempt->found) return attempt;
   }
   return nullptr;
@@ -299,7 +305,8 @@ Planning plan(const Sources& sources, const Constraints& constraints) {
 
 std::optional<Plan> longest_plan(const Sources& given, const Constraints& constraints) {
   const Scenario scenario = resolve(given);
-  const std::unique_ptr<Attempt> attempt = longest_attempt(given, constraints, 0, scenario.longest_useful(), true);
+  const std::unique_ptr<Attempt> attempt =
+      longest_attempt(given, constraints, 0, scenario.longest_useful(), true, false);
   return attempt ? plan_of(given, *attempt) : std::nullopt;
 }
 

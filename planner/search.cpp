@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "model_specs/hardware/overheads.hpp"
+#include "planner/edits.hpp"
 #include "simulator/analysis/estimate.hpp"
 #include "simulator/analysis/verdict.hpp"
 #include "simulator/tensors/recording.hpp"
@@ -113,11 +114,58 @@ void Search::examine(Entry& entry, const Filter& admits) {
     other.step_seconds = found.step_seconds;
     price(other);
   }
+  bound_by_parts(entry.candidate, found, cluster);
   gradients_ = found.trainable_parameters * size_of(DType::fp32);
   rule_out_heavier(entry.candidate,
                    {found.resident, found.resident, found.training_peak, found.eval_peak,
                     found.host > cluster.host_memory.value_or(found.host)},
                    cluster);
+}
+
+// What the model's passes take depends little on the sharding, and what the sharding takes little on the kernels. So
+// a few estimates of each bound all their combinations.
+void Search::bound_by_parts(const Candidate& known, const Estimate& found, const Cluster& cluster) {
+  static const double kTrusted = assumed("search_trusted_share_of_parts");
+  const Count global_batch = choices_.job().batch * choices_.job().accumulation;
+  for (Entry& entry : entries_) {
+    const Candidate& other = entry.candidate;
+    if (entry.state != State::bounded) continue;
+    const bool takes_as_many_turns = choices_.pads_batches() ? other.batch == known.batch : other.batch <= known.batch;
+    const bool works_as_much = takes_as_many_turns && choices_.recomputes_as_much(other, known);
+    const bool has_like_passes =
+        has_same_kernels(other, known) && adds_as_much_to_passes(other.sharding, known.sharding);
+    StepParts& parts = entry.parts;
+    if (has_like_passes && works_as_much) {
+      parts.launching = std::max(parts.launching, found.parts.launching);
+      parts.computing = std::max(parts.computing, found.parts.computing);
+    }
+    if (works_as_much && is_no_faster(other.sharding, known.sharding) && other.buckets <= known.buckets &&
+        other.reenters == known.reenters) {
+      parts.waiting = std::max(parts.waiting, found.parts.waiting);
+    }
+    if (has_like_passes && choices_.recomputes_as_much(known, other)) {
+      const double share = share_of_growth(other.batch, known.batch);
+      entry.activations =
+          std::max(entry.activations, static_cast<Bytes>(share * static_cast<double>(found.activations)));
+    }
+    if (other.sharding == known.sharding && other.buckets >= known.buckets &&
+        (other.batch < global_batch || known.batch == global_batch) &&
+        (!choices_.job().separates_packed || other.attention == known.attention)) {
+      entry.resident = std::max(entry.resident, found.resident);
+    }
+    if (keeps_as_many_weights(other.sharding, known.sharding)) entry.resident = std::max(entry.resident, found.weights);
+    const bool holds_alike = other.sharding.stage == known.sharding.stage &&
+                             other.sharding.fsdp_version == known.sharding.fsdp_version &&
+                             other.recompute == known.recompute && other.reenters == known.reenters;
+    if (kTrusted * static_cast<double>(std::max(entry.resident + entry.activations, holds_alike ? found.held : 0)) >
+        static_cast<double>(room_on_device(cluster))) {
+      entry.state = State::fails;
+    } else if (const double least = kTrusted * std::max(parts.launching, parts.computing + parts.waiting);
+               least > entry.step_seconds) {
+      entry.step_seconds = least;
+      price(entry);
+    }
+  }
 }
 
 void Search::confirm(Entry& entry) {
@@ -130,6 +178,7 @@ void Search::confirm(Entry& entry) {
   if (expanded.environment != sources->environment)
     other = resolve(may_need_expansion_ ? *sources : expanded).cluster.allocator;
   const Trial trial = try_out(scenario, other);
+  if (trial.overfills_device) rule_out_alike(entry.candidate);
   if (!trial.fits) {
     const auto peak = [&](Phase phase) { return trial.phase_peak[static_cast<std::size_t>(phase)].value_or(0); };
     return rule_out_heavier(
@@ -145,6 +194,17 @@ void Search::confirm(Entry& entry) {
   entry.host = trial.host;
   if (may_need_expansion_ || trial.fits_other_allocator) entry.state = State::fits;
   price(entry);
+}
+
+// Pinning changes nothing on the device, and larger buckets only add to it.
+void Search::rule_out_alike(const Candidate& known) {
+  for (Entry& entry : entries_) {
+    Candidate other = entry.candidate;
+    if (entry.state == State::fits || other.buckets < known.buckets) continue;
+    other.buckets = known.buckets;
+    other.sharding.pins_memory = known.sharding.pins_memory;
+    if (other == known) entry.state = State::fails;
+  }
 }
 
 void Search::rule_out_heavier(const Candidate& known, const Needs& needs, const Cluster& cluster) {

@@ -42,6 +42,9 @@ class Search {
     Candidate candidate;
     State state = State::bounded;
     double step_seconds = 1e-9;  // at least, until it is estimated
+    StepParts parts;             // likewise
+    Bytes resident = 0;
+    Bytes activations = 0;
     bool needs_expansion = false;
     Bytes host = 0;  // once it fits
     double cost = 0;
@@ -60,7 +63,9 @@ class Search {
   Entry* likely_after(const Entry& entry, const Filter& admits);
   void make_estimate(Entry& entry) const;
   void examine(Entry& entry, const Filter& admits);
+  void bound_by_parts(const Candidate& known, const Estimate& found, const Cluster& cluster);
   void confirm(Entry& entry);
+  void rule_out_alike(const Candidate& known);
   void rule_out_heavier(const Candidate& known, const Needs& needs, const Cluster& cluster);
   void price(Entry& entry) const;
 

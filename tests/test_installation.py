@@ -67,11 +67,23 @@ def test_paths_and_dicts_give_the_commands_json(installed, memplan):
     assert yaml.safe_load((memplan.folder / "out" / "train.yaml").read_text())["run_name"] == config["run_name"]
 
 
+def test_explore_and_several_counts_give_the_commands_json(installed, memplan):
+    source = f"""print(json.dumps([
+        memplan.explore("Qwen3-0.6B", device="l4", overrides={{"cutoff_len": 512}}),
+        memplan.compare({str(LORA)!r}, device="h200", devices=[8, 16], network=5, total_tokens=1e9, deadline=9),
+    ]))"""
+    market = ["--devices=8,16", "--network=5", "--total-tokens=1e9", "--deadline=9"]
+    assert json.loads(python(installed, memplan.folder, source)) == [
+        memplan.json("explore", "Qwen3-0.6B", "cutoff_len=512", "--device=l4"),
+        memplan.json("compare", LORA, "--device=h200", *market),
+    ]
+
+
 def test_the_types_name_the_reports_fields(installed, memplan):
     source = (
         "print(json.dumps([list(getattr(memplan.types, n).__annotations__) for n in ('Report', 'Plan', 'Option')]))"
     )
-    (option,) = memplan.json("compare", LORA, *A100)["options"]
+    (option,) = memplan.json("compare", LORA, *A100, "--devices", 1)["options"]
     assert json.loads(python(installed, memplan.folder, source)) == [
         list(option["plan"]["report"]),
         list(option["plan"]),

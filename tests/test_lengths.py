@@ -179,3 +179,15 @@ def test_a_file_as_users_save_it_reads_like_a_clean_one(memplan, content):
 )
 def test_a_bad_file_names_its_line_and_the_cause(memplan, content, cause):
     assert cause in memplan.error("check", *JOB, *CARD, "--lengths", memplan.write("bad.txt", content))
+
+
+def test_a_long_sample_is_named_by_its_row_in_the_users_file(memplan):
+    text = f"# file: a.json\n{SHORT}\n{SHORT}\n# file: data/b c.jsonl\n# row: 41\n{SHORT}\n{LONG}\n# file:\n{LONG - 1}\n"
+    job = ["check", *JOB, IN_ORDER, *CARD, "--lengths", memplan.write("lengths.txt", text).name]
+    report = memplan.json(*job)
+    assert (report["oom"]["sample"], report["oom"]["origin"]) == (3, {"file": "data/b c.jsonl", "row": 42})
+    assert report["dataset"]["longest"] == [
+        {"file": "data/b c.jsonl", "row": 42, "tokens": LONG},
+        {"file": "lengths.txt", "row": 9, "tokens": LONG - 1},
+    ]
+    assert "row 42 of data/b c.jsonl" in memplan.run(*job).stdout

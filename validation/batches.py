@@ -115,7 +115,8 @@ def arguments_for(case: Case, folder: Path) -> list[str]:
 
 def predicted_batches(case: Case, folder: Path) -> list[list[int]]:
     output = subprocess.check_output([MEMPLAN.with_name("dump_batches"), *arguments_for(case, folder)], text=True)
-    rows = [row if isinstance(row, dict) else {"tokens": row} for row in map(json.loads, case["lengths"])]
+    entries = [json.loads(line) for line in case["lengths"] if not line.startswith("#")]
+    rows = [row if isinstance(row, dict) else {"tokens": row} for row in entries]
     batches = []
     for step, rank, *samples in (map(int, line.split()) for line in output.splitlines()):
         sides = [side for side in ("tokens", "chosen", "rejected") if side in rows[0]]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import statistics
 import subprocess
 import tempfile
@@ -87,6 +88,11 @@ def make_table(runs: list[Case], result: dict[str, Any], errors: dict[str, list[
     return "\n".join(lines)
 
 
+def rounded_up(error: float) -> float:
+    """To a whole percent, since reports say that it is at most this."""
+    return math.ceil(100 * error) / 100
+
+
 def fit() -> Fit:
     runs = read_cases(RUNS)
     result = run_fit(runs)
@@ -96,8 +102,8 @@ def fit() -> Fit:
     }
     data = {
         "constants": {name: float(f"{value:.2g}") for name, value in result["constants"].items()},
-        "error_median": round(statistics.median(errors["held_out"]), 2),
-        "error_p90": round(statistics.quantiles(errors["held_out"], n=10)[-1], 2),
+        "error_median": rounded_up(statistics.median(errors["held_out"])),
+        "error_p90": rounded_up(statistics.quantiles(errors["held_out"], n=10)[-1]),
         "measured_traits": result["traits"],
     }
     return Fit(data, make_table(runs, result, errors))

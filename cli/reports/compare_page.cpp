@@ -44,10 +44,10 @@ std::string table(const Comparison& comparison) {
   const bool has_hours = comparison.market.total_tokens.has_value();
   Bytes largest = 0;
   for (const Offer& offer : comparison.market.offers) largest = std::max(largest, offer.device.total);
-  std::string html =
-      fmt::format(R"(<table><tr><th>Device</th><th class="n">Count</th>{}<th class="n">Tokens/s</th><th>Settings</th>)"
-                  R"(<th>Peak on a device</th><th class="n">Node's RAM</th></tr>)",
-                  has_hours ? R"(<th class="n">Hours</th><th class="n">Cost</th>)" : "");
+  std::string html = fmt::format(
+      R"(<table><tr><th>Device</th><th class="n">Count</th>{}<th class="n">Tokens/s</th><th style="min-width:15em">Settings</th>)"
+      R"(<th>Peak on a device</th><th class="n">Node's RAM</th></tr>)",
+      has_hours ? R"(<th class="n">Hours</th><th class="n">Cost</th>)" : "");
   for (std::size_t i = 0; const Option& option : comparison.options) {
     html += fmt::format(R"(<tr{}><td style="min-width:7em">{}</td>{})",
                         comparison.recommended == i++ ? R"( style="background:#e6f4ee")" : "",

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 #include <vector>
 
 #include "cli/reports/compare_words.hpp"
@@ -66,6 +65,31 @@ std::string label(double x, double y, const char* anchor, const std::string& htm
   return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, html);
 }
 
+// The room of one line of text.
+struct Box {
+  double left = 0;
+  double middle = 0;
+  double width = 0;
+};
+
+// Beside the dot, or else above or below it. In a crowd the name is left to the dot's tooltip.
+std::string label_in_a_free_place(double x, double y, const std::string& html, std::vector<Box>& taken) {
+  constexpr double kLetter = 7;
+  constexpr double kLine = 13;
+  const double width = kLetter * static_cast<double>(html.size());
+  for (const Box& box : {Box{x + 10, y, width}, Box{x - 10 - width, y, width}, Box{x - width / 2, y - kLine - 1, width},
+                         Box{x - width / 2, y + kLine + 1, width}}) {
+    const auto overlaps = [&](const Box& other) {
+      return std::abs(other.middle - box.middle) < kLine && other.left < box.left + width &&
+             box.left < other.left + other.width;
+    };
+    if (box.left < kLeft || box.left + width > kRight || std::ranges::any_of(taken, overlaps)) continue;
+    taken.push_back(box);
+    return label(box.left + width / 2, box.middle + 4, "middle", html);
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string cost_chart(const Comparison& comparison) {
@@ -94,7 +118,8 @@ std::string cost_chart(const Comparison& comparison) {
            label(x(deadline) + 5, kTop + 10, "start", "deadline");
   }
   std::string labels;
-  std::vector<std::pair<double, double>> taken;
+  std::vector<Box> taken;
+  for (const Dot& dot : dots) taken.push_back({x(dot.hours) - 4, y(dot.cost), 8});
   for (const Dot& dot : dots) {
     const Spread hours = spread_of(dot.hours);
     const Spread cost = spread_of(dot.cost);
@@ -108,13 +133,7 @@ std::string cost_chart(const Comparison& comparison) {
                        : is_in_time(*dot.option, market) ? "dot"
                                                          : "late",
                        left, top, dot.is_recommended ? 7 : 4, name);
-    const auto is_in_the_way = [&](const auto& other) {
-      return std::abs(other.first - left) < 120 && std::abs(other.second - top) < 14;
-    };
-    if (std::ranges::any_of(taken, is_in_the_way)) continue;
-    taken.emplace_back(left, top);
-    const bool is_at_the_edge = left > kRight - 130;
-    labels += label(left + (is_at_the_edge ? -10 : 10), top + 4, is_at_the_edge ? "end" : "start", name);
+    labels += label_in_a_free_place(left, top, name, taken);
   }
   return fmt::format(R"(<h2>Cost against time</h2>
 <svg viewBox="0 0 960 400" role="img" aria-label="Cost against time">{}{}</svg>

@@ -78,6 +78,11 @@ std::string reason(const Report& report) {
                        report.max_tokens == report.tokens_searched ? "; longer ones were not tried" : "",
                        grouped(scenario.tokens.value_or(scenario.job.cutoff)));
   }
+  if (scenario.job.packs && report.verdict == Verdict::fits && report.max_tokens < scenario.job.cutoff) {
+    return text +
+           line("Packed rows of this length are safe. Other lengths can take an attention mask, and are safe up to {}",
+                grouped(report.max_tokens));
+  }
   return text + line("Samples of up to {} tokens are safe{} ({})", grouped(report.max_tokens),
                      report.max_tokens == report.tokens_searched ? "; longer ones were not tried" : "",
                      scenario.tokens ? "these have " + grouped(*scenario.tokens)

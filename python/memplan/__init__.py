@@ -17,9 +17,9 @@ from memplan import _native
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-from memplan.types import Comparison, Config, Diagnosis, JobOptions, JobSettings, Path, Planning, Report
+from memplan.types import Comparison, Config, Diagnosis, Exploration, SetUp, JobOptions, JobSettings, Path, Planning, Report
 
-__all__ = ["InputError", "check", "compare", "diagnose", "plan"]
+__all__ = ["InputError", "check", "compare", "diagnose", "explore", "plan"]
 
 
 class InputError(ValueError):
@@ -54,22 +54,37 @@ def _call(command: str, first: Config | None, **options: Any) -> Any:
     return json.loads(_run([*arguments, "--json"]))
 
 
+def explore(
+    model: Path,
+    *,
+    device: Path | None = None,
+    devices: int | None = None,
+    method: Literal["full", "lora", "qlora"] | None = None,
+    out: Path | None = None,
+    **options: Unpack[SetUp],
+) -> Exploration:
+    """Whether and how a model can be fine-tuned. With `out`, a starter config is written to that folder."""
+    return cast(Exploration, _call("explore", model, device=device, devices=devices, method=method, out=out, **options))
+
+
 def check(
     config: Config,
     *,
-    device: Path,
+    device: Path | None = None,
+    devices: int | None = None,
     snapshot: Path | None = None,
     dot: Path | None = None,
     **options: Unpack[JobOptions],
 ) -> Report:
     """Will the job fit, and what fills the device. A job that does not fit is a verdict, and no error."""
-    return cast(Report, _call("check", config, device=device, snapshot=snapshot, dot=dot, **options))
+    return cast(Report, _call("check", config, device=device, devices=devices, snapshot=snapshot, dot=dot, **options))
 
 
 def plan(
     config: Config,
     *,
-    device: Path,
+    device: Path | None = None,
+    devices: int | None = None,
     goal: Literal["speed", "length", "change"] = "speed",
     keep: Sequence[str] = (),
     allow: Sequence[str] = (),
@@ -77,34 +92,37 @@ def plan(
     **options: Unpack[JobOptions],
 ) -> Planning:
     """The best settings that fit. With `out`, their files are written to that folder."""
-    return cast(Planning, _call("plan", config, device=device, goal=goal, keep=keep, allow=allow, out=out, **options))
+    found = _call("plan", config, device=device, devices=devices, goal=goal, keep=keep, allow=allow, out=out, **options)
+    return cast(Planning, found)
 
 
 def compare(
     config: Config,
     *,
     device: Path | Sequence[Path] = (),
+    devices: int | Sequence[int] = (),
     keep: Sequence[str] = (),
     allow: Sequence[str] = (),
     total_tokens: float | None = None,
+    deadline: float | None = None,
     price: Mapping[str, float] | None = None,
     **options: Unpack[JobOptions],
 ) -> Comparison:
-    """The best plan on each of these devices, or of the whole catalog."""
-    found = _call(
-        "compare", config, device=device, keep=keep, allow=allow, total_tokens=total_tokens, price=price, **options
-    )
-    return cast(Comparison, found)
+    """The best plans on these devices, or on the whole catalog, with the cheapest or else the fastest first."""
+        market = {"total_tokens": total_tokens, "deadline": deadline, "price": price}
+    found = _call("compare", config, device=device, devices=devices, keep=keep, allow=allow, **market, **options)
+
+return cast(Comparison, found)
 
 
 def diagnose(
-    log: Path, config: Config | None = None, *, device: Path | None = None, **options: Unpack[JobSettings]
+    log: Path, config: Config | None = None, *, device: Path | None = None, devices: int | None = None, **options: Unpack[JobSettings]
 ) -> Diagnosis:
     """The cause of a failed run, from the file of its output. A config adds the tensor, the length and a fix."""
     if isinstance(config, Mapping):
         options["overrides"] = {**config, **options.get("overrides", {})}
         config = None
-    return cast(Diagnosis, _call("diagnose", log, config=config, device=device, **options))
+    return cast(Diagnosis, _call("diagnose", log, config=config, device=device, devices=devices, **options))
 
 
 __version__ = _run(["--version"]).split()[-1]

@@ -17,15 +17,47 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 STREAMED_ROWS = 100_000
 SIDES = {"tokens": "", "chosen": "chosen_", "rejected": "rejected_", "kl": "kl_"}
+ORIGIN = "memplan_origin"
 
 
 def _read_settings(config: Path, overrides: list[str]) -> dict[str, Any]:
     from omegaconf import OmegaConf
 
     return dict(OmegaConf.to_container(OmegaConf.merge(OmegaConf.load(config), OmegaConf.from_cli(overrides))))
+
+
+def _is_kept(example: Mapping[str, Any], stage: str) -> bool:
+    """LLaMA-Factory drops the others with a warning (data/processor/*.py, preprocess_dataset)."""
+    answers = len(example["_response"])
+    return stage == "pt" or len(example["_prompt"]) % 2 == 1 and (answers == 1 if stage == "sft" else answers >= 2)
+
+
+@contextlib.contextmanager
+def _tracking_origins(data: Any, stage: str) -> Iterator[None]:
+    """Gives each row its file and number, and carries them through mixing, splitting and tokenizing."""
+    from llamafactory.data import loader
+
+    align, preprocess = loader.align_dataset, loader._get_preprocessed_dataset
+
+    def align_and_number(dataset: Any, source: Any, *others: Any, **named: Any) -> Any:
+        aligned = align(dataset, source, *others, **named)
+        name = os.path.join(data.dataset_dir, source.dataset_name) if source.load_from == "file" else source.dataset_name
+        name = " ".join(name.splitlines()) if source.num_samples is None else ""  # those are drawn at random
+        return aligned.add_column(ORIGIN, [f"{number} {name}" for number in range(1, len(aligned) + 1)])
+
+    def preprocess_with_origins(dataset: Any, *others: Any, **named: Any) -> Any:
+        if dataset is None:
+            return None
+        rows = preprocess(dataset.remove_columns(ORIGIN), *others, **named)
+        examples = dataset if len(rows) == len(dataset) else dataset.filter(lambda example: _is_kept(example, stage))
+        return rows.add_column(ORIGIN, list(examples[ORIGIN])) if len(examples) == len(rows) else rows
+
+    with mock.patch.multiple(loader, align_dataset=align_and_number, _get_preprocessed_dataset=preprocess_with_origins):
+        yield
 
 
 def _load(settings: dict[str, Any], scratch: str) -> tuple[dict[str, Any], Any, Any]:
@@ -51,7 +83,9 @@ def _load(settings: dict[str, Any], scratch: str) -> tuple[dict[str, Any], Any, 
     training.dataloader_num_workers = max(settings.get("dataloader_num_workers", 1), 1)  # a stream's shards
     tokenizer = load_tokenizer(model)
     template = get_template_and_fix_tokenizer(tokenizer["tokenizer"], data)
-    return get_dataset(template, model, data, training, "rm" if stage == "dpo" else stage, **tokenizer), data, model
+    stage = "rm" if stage == "dpo" else stage
+    with contextlib.nullcontext() if data.streaming or data.packing else _tracking_origins(data, stage):
+        return get_dataset(template, model, data, training, stage, **tokenizer), data, model
 
 
 def _image_size(image: Any) -> list[int]:
@@ -92,6 +126,15 @@ def _line(row: Mapping[str, Any], cutoff: int, is_eval: bool, model: Any) -> str
     return json.dumps(entry["tokens"] if list(entry) == ["tokens"] else entry) + "\n"
 
 
+def _origin_comments(origin: tuple[str, int], last: tuple[str, int]) -> Iterator[str]:
+    """Rows are taken to follow each other from a file's first, so only a jump needs a comment."""
+    name, number = origin
+    if name != last[0]:
+        yield f"# file: {name}\n"
+    if name and number != (last[1] + 1 if name == last[0] else 1):
+        yield f"# row: {number}\n"
+
+
 def _lines(settings: dict[str, Any], scratch: str) -> Iterator[str]:
     splits, data, model = _load(settings, scratch)
     evaluated = splits.get("eval_dataset") or {}
@@ -100,9 +143,13 @@ def _lines(settings: dict[str, Any], scratch: str) -> Iterator[str]:
         *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
     ]
     is_whole = True
+    origin = ("", 0)
     for index, rows in enumerate(parts):
         unread = iter(rows)
         for row in itertools.islice(unread, STREAMED_ROWS if data.streaming else None):
+            number, _, name = row.get(ORIGIN, "0").partition(" ")
+            last, origin = origin, (name, int(number))
+            yield from _origin_comments(origin, last)
             yield _line(row, data.cutoff_len, index > 0, model)
         is_whole &= next(unread, None) is None
     yield "# all pictures are listed\n"

@@ -10,23 +10,27 @@ Path = Union[str, "os.PathLike[str]"]
 Config = Union[Path, Mapping[str, Any]]
 
 
-class JobSettings(TypedDict, total=False):
+class SetUp(TypedDict, total=False):
     overrides: Mapping[str, Any]
-    trainer: str
-    devices: int
     nodes: int
     device_memory: float
     host_memory: float
+    network: float
     margin: float
+    assume_family: str
+    env: Mapping[str, str]
+    stack: str | Mapping[str, str]
+
+
+class JobSettings(SetUp, total=False):
+    trainer: str
     tokens: int
     lengths: Path
     accelerate: Path
     image_size: int
     images: int
     video_frames: int
-    assume_family: str
-    env: Mapping[str, str]
-    stack: str | Mapping[str, str]
+
 
 
 class JobOptions(JobSettings, total=False):
@@ -122,14 +126,35 @@ class Planning(TypedDict):
     plans: list[Plan]
     nearest: Report | None
     fewest_devices: int | None
+    if_allowed: list[dict[str, Any]]
+    cutoffs: list[dict[str, Any]]
+
+
+class Method(TypedDict):
+    tuning: Literal["full", "lora", "qlora"]
+    max_tokens: int
+    plan: Plan | None
+    starter: dict[str, Any] | None
+    obstacle: str | None
+    fewest_devices: int | None
+
+
+class Exploration(TypedDict):
+    schema: int
+    job: Job
+    methods: list[Method]
+    suggested: Literal["full", "lora", "qlora"] | None
 
 
 class Option(TypedDict):
     device: str
     devices: int | None
     headroom_bytes: int | None
+    global_batch: int
     hours: float | None
+    hours_range: list[float] | None
     cost: float | None
+    cost_range: list[float] | None
     obstacle: str | None
     plan: Plan | None
 
@@ -138,6 +163,7 @@ class Comparison(TypedDict):
     schema: int
     job: Job
     options: list[Option]
+    recommended: int | None
     warnings: list[dict[str, str]]
 
 

@@ -104,9 +104,9 @@ CachingAllocator::BlockId CachingAllocator::take_cached(std::uint16_t pool, Byte
   const Bytes too_large =
       size < settings_.max_split_size ? settings_.max_split_size : size + settings_.max_non_split_rounding;
   if (best->size >= too_large) return kNone;
-  const BlockId id = best->id;
-  cached.erase(best->size, id);
-  return id;
+  const FreeList::Entry taken = *best;
+  cached.erase(taken);
+  return taken.id;
 }
 
 CachingAllocator::BlockId CachingAllocator::take_from_driver(std::uint16_t pool, Bytes size) {
@@ -280,7 +280,7 @@ void CachingAllocator::unlist(BlockId id) {
   const Block& block = blocks_[id];
   Pool& pool = pools_[block.pool];
   if (block.state == State::free) {
-    pool.free.erase(block.size, id);
+    pool.free.erase({block.size, block.address, id});
   } else {
     std::erase(pool.unmapped, id);
   }

@@ -26,11 +26,6 @@ void add_rank(const RankPeak& peak, Report& report) {
   if (peak.allocated > report.peak.allocated) report.peak = peak;
 }
 
-bool lacks_linear_attention_kernels(const Scenario& scenario) {
-  return scenario.model.delta_rule() != nullptr && !scenario.job.uses_linear_attention_kernels &&
-         scenario.cluster.device.platform == Platform::cuda;
-}
-
 Bytes peak_with_linear_attention_kernels(Scenario faster) {
   faster.job.uses_linear_attention_kernels = true;
   Bytes peak = 0;
@@ -112,11 +107,16 @@ Count longest_fitting_run(const Scenario& scenario, Count cutoff) {
 
 }  // namespace
 
+bool lacks_linear_attention_kernels(const Scenario& scenario) {
+  return scenario.model.delta_rule() != nullptr && !scenario.job.uses_linear_attention_kernels &&
+         scenario.cluster.device.platform == Platform::cuda;
+}
+
 Count max_tokens_of(const Scenario& scenario) {
   const std::optional<Aim> aim =
       scenario.data || scenario.tokens ? std::nullopt : aim_at_max_tokens(scenario, scenario.longest_useful());
   if (!aim) return check(scenario, {.finds_holders = false}).max_tokens;
-  return find_max_tokens(scenario, scenario.longest_useful(), {.is_worst_batch = false}, aim);
+  return find_max_tokens(scenario, scenario.longest_useful(), {.is_worst_batch = false}, aim, true);
 }
 
 Report check(const Scenario& scenario, const CheckOptions& options) {

@@ -8,7 +8,10 @@ struct CheckOptions {
   bool finds_holders = true;  // a report that is not shown needs none
 };
 
-// The `max_tokens` of its report, at less cost.
+// Whether flash-linear-attention would serve the job, and is not installed.
+bool lacks_linear_attention_kernels(const Scenario& scenario);
+
+// The `max_tokens` of its report or a little less, at less cost.
 Count max_tokens_of(const Scenario& scenario);
 
 Report check(const Scenario& scenario, const CheckOptions& options = {});

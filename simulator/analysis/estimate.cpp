@@ -36,20 +36,27 @@ struct Sample {
   Moment training;
   Moment eval;
   Count trainable_parameters = 0;
+  Bytes weights = 0;
+  Bytes after_forward = 0;  // of the activations
+  Bytes held = 0;
 };
 
 Sample sample(const Scenario& scenario) {
   const Recording recording = record_training(scenario, timed_workload(scenario));
   Sample found{.step = recording.step, .trainable_parameters = recording.trainable_parameters};
+  const bool can_hold = scenario.job.deepspeed() && scenario.job.tuning == Tuning::lora;
   LifetimeGraph(recording).for_each_cut([&](const LiveCut& cut) {
     const auto sum = [&](auto... roles) { return (cut.by_role[static_cast<std::size_t>(roles)] + ...); };
     if (cut.event.kind == Event::Kind::step_end) {
       found.states = sum(Role::weights, Role::optimizer, Role::gradients, Role::communication);
       found.host = cut.host;
+      found.weights = sum(Role::weights);
     }
     const bool is_settled = found.states > 0;  // the optimizer has made its state
     if (!is_settled || !cut.allocates_on_device()) return;
     const Bytes activations = sum(Role::checkpoints, Role::activations, Role::logits, Role::workspace);
+    if (cut.phase == Phase::forward) found.after_forward = activations;
+    if (cut.phase == Phase::backward && can_hold) found.held = sum(Role::gathered_weights);
     const Moment now{activations, cut.device - activations};
     Moment& peak = cut.phase == Phase::eval ? found.eval : found.training;
     if (std::pair(now.activations, now.others) > std::pair(peak.activations, peak.others)) peak = now;
@@ -67,17 +74,24 @@ Estimate carried_on(const Sample& shallow, const Sample& deeper, Count times, co
     }
   }
   const Bytes states = grown(shallow.states, deeper.states);
-  const auto peak = [&](Moment Sample::*moment) {
-    if ((deeper.*moment).activations == 0) return Bytes{0};
-    return grown((shallow.*moment).activations, (deeper.*moment).activations) + (deeper.*moment).others + states -
-           deeper.states;
-  };
-  return {estimate_speed(step, scenario).step_seconds,
-          states,
-          peak(&Sample::training),
-          peak(&Sample::eval),
-          (grown(shallow.host, deeper.host) + scenario.cluster.host_overhead) * scenario.cluster.ranks_per_node(),
-          grown(shallow.trainable_parameters, deeper.trainable_parameters)};
+  const Bytes added_states = states - deeper.states;
+  // A peak may also rise once from one depth to the next, but only what the forward pass keeps rises with each layer.
+  const Bytes growth = std::min(deeper.training.activations - shallow.training.activations,
+                                deeper.after_forward - shallow.after_forward);
+  const Bytes activations = deeper.training.activations + times * std::max<Bytes>(growth, 0);
+  const Bytes held = grown(shallow.held, deeper.held);
+  const Bytes eval = grown(shallow.eval.activations, deeper.eval.activations);
+  return {
+      .step_seconds = step_seconds(step, scenario.cluster, speed_fit().constants),
+      .resident = states,
+      .training_peak = std::max(activations + deeper.training.others + added_states, held),
+      .eval_peak = eval == 0 ? 0 : eval + deeper.eval.others + added_states,
+      .host = (grown(shallow.host, deeper.host) + scenario.cluster.host_overhead) * scenario.cluster.ranks_per_node(),
+      .trainable_parameters = grown(shallow.trainable_parameters, deeper.trainable_parameters),
+      .weights = grown(shallow.weights, deeper.weights),
+      .held = held,
+      .activations = activations,
+      .parts = step_parts(step, scenario.cluster, speed_fit().constants)};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model_specs/job/scenario.hpp"
+#include "simulator/analysis/step_time.hpp"
 
 namespace memplan {
 
@@ -12,6 +13,10 @@ struct Estimate {
   Bytes eval_peak = 0;
   Bytes host = 0;  // of a node
   Count trainable_parameters = 0;
+  Bytes weights = 0;      // of `resident`
+  Bytes held = 0;         // frozen weights that ZeRO-3 still has gathered as the backward pass ends
+  Bytes activations = 0;  // at the training peak
+  StepParts parts;
 
   Bytes peak() const { return training_peak > eval_peak ? training_peak : eval_peak; }
 };

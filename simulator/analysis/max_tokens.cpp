@@ -23,6 +23,7 @@ constexpr Count kLengthsPerDoubling = 256;
 constexpr int kSecantsPerHalving = 4;
 constexpr Count kNearParts = 16;  // Between lengths that differ by less than one such part, the slope hardly changes.
 constexpr Count kTrustedParts = 200;
+constexpr Count kCoarseParts = 64;
 
 Count grain_of(Count tokens) {
   const auto doubling = static_cast<Count>(std::bit_floor(static_cast<std::uint64_t>(tokens)));
@@ -52,9 +53,10 @@ struct Point {
 
 class Search {
  public:
-  Search(const Scenario& scenario, const KnownLength& known, const std::optional<Aim>& aim)
+  Search(const Scenario& scenario, const KnownLength& known, const std::optional<Aim>& aim, bool is_coarse)
       : scenario_(scenario),
         aim_(aim),
+        is_coarse_(is_coarse),
         fullest_rank_(known.fullest_rank),
         origin_{0, known.resident, known.host <= room_on_host(scenario.cluster) ? known.host : 0},
         known_{known.tokens, known.need, known.host, known.fits} {}
@@ -84,6 +86,7 @@ class Search {
     Point newer = known_;
     const Count unmeasured_low = low;
     const Count unmeasured_high = high;
+    Count step_back = kNearParts;
     for (int round = 1; low < high; ++round) {
       Count aim = round > 1          ? where_full(older, newer)
                   : tries_high_first ? high
@@ -92,6 +95,10 @@ class Search {
       const bool is_outside =
           (aim < low && low != unmeasured_low) || (aim > next_length(high) && high != unmeasured_high);
       if (is_outside || round % (kSecantsPerHalving + 1) == 0) aim = middle(low, high);
+      if (round > 1 && fails_in_allocator(newer)) {
+        aim = std::max(middle(low, high), high - high / step_back);
+        step_back = std::max<Count>(step_back / 2, 1);
+      }
       const Count tokens = aim >= high ? high : std::min(high, std::max(round_length(aim), next_length(low)));
       const Point point = measure(workload, tokens);
       if (point.fits) {
@@ -105,12 +112,19 @@ class Search {
       if (!is_near(older, newer) && aim_ && is_near({aim_->tokens}, newer)) older = along_aim(newer);
       // The slope is sure enough here to tell that the next length is too long.
       if (point.fits && is_near(older, newer) && where_full(older, newer) < next_length(low) - 1) break;
+      if (is_coarse_ && high != unmeasured_high && (high - low) * kCoarseParts <= low) break;
     }
     return low;
   }
 
  private:
   static bool is_near(const Point& a, const Point& b) { return std::abs(a.tokens - b.tokens) * kNearParts <= b.tokens; }
+
+  // The need then tells nothing of where it stops, which is seldom much earlier.
+  bool fails_in_allocator(const Point& point) const {
+    return !point.fits && point.device <= room_on_device(scenario_.cluster) &&
+           point.host <= room_on_host(scenario_.cluster);
+  }
 
   Point along_aim(const Point& from) const {
     const Count tokens = std::max<Count>(from.tokens / kNearParts, 1);
@@ -159,6 +173,7 @@ class Search {
 
   const Scenario& scenario_;
   std::optional<Aim> aim_;
+  bool is_coarse_;
   Count fullest_rank_;
   Point origin_;
   Point known_;
@@ -200,12 +215,13 @@ std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit) {
   return aim;
 }
 
-Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim) {
+Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim,
+                      bool is_coarse) {
   const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario, known.tokens);
   const Count low = known.fits && covers_shorter ? known.tokens : 0;
   // A dataset's batch may fail for its evaluation, and so tells nothing of its own length.
   Count high = known.fits || scenario.data ? limit : std::min(limit, round_length(known.tokens - 1));
-  Search search(scenario, known, aim);
+  Search search(scenario, known, aim, is_coarse);
   const std::size_t workloads = search.workloads_up_to(limit).size();
   // It ends once every workload has fitted at the same length.
   for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {

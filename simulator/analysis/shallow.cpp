@@ -50,7 +50,8 @@ Scenario with_layers(Scenario scenario, Count layers) {
 std::optional<ShallowPair> shallow_pair(const Scenario& scenario) {
   const ModelSpec& model = scenario.model;
   const Count period = period_of(model);
-  const Count periods = (model.depth() - irregular_layers(model, scenario.job)) / period;
+  // What the first layer of a kind brings, such as its mask, must be in both models so as not to count as growth.
+  const Count periods = (model.depth() - std::max(irregular_layers(model, scenario.job), period)) / period;
   const Count fewest = model.depth() - periods * period;
   const bool has_like_reference = !scenario.reference || mix_alike(scenario.reference->layers, model.layers);
   const bool names_a_layer = std::ranges::any_of(scenario.job.lora.targets, [](const std::string& name) {
@@ -59,6 +60,12 @@ std::optional<ShallowPair> shallow_pair(const Scenario& scenario) {
   if (2 * fewest + period >= model.depth() || !has_like_reference || names_a_layer || scenario.job.megatron())
     return std::nullopt;
   return ShallowPair{with_layers(scenario, fewest), with_layers(scenario, fewest + period), periods - 1};
+}
+
+Bytes RoughNeed::least_on_device() const {
+  Bytes most = 0;
+  for (std::size_t i = 1; i < device.size(); i += 2) most = std::max(most, device[i]);
+  return most;
 }
 
 RoughNeed rough_need(const ShallowPair& pair, const Workload& workload) {

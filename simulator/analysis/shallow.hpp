@@ -26,6 +26,8 @@ struct RoughNeed {
   Bytes host = 0;
 
   Bytes most_on_device() const { return std::ranges::max(device); }
+  // The most at the end of a pass. Unlike a peak within one, it does not jump from one depth to the next.
+  Bytes least_on_device() const;
 };
 
 RoughNeed rough_need(const ShallowPair& pair, const Workload& workload);

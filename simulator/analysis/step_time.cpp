@@ -55,7 +55,16 @@ double device_seconds(const Work& work, const Device& device, const SpeedConstan
          bytes / (rates.memory * constants.memory_share) + work.launches * constants.kernel_seconds;
 }
 
-double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstants& constants) {
+struct PassTimes {
+  double host = 0;
+  double compute = 0;
+  double copies = 0;
+  double exposed = 0;  // on the links, while the device waits
+  double hidden = 0;   // on the links, while it computes
+  double shared_by_the_node = 0;
+};
+
+PassTimes times_of(const Work& work, const Cluster& cluster, const SpeedConstants& constants) {
   const DeviceRates& rates = cluster.device.rates;
   const auto ranks = static_cast<double>(cluster.ranks);
   const auto on_links = [&](double bytes) { return bytes * (ranks - 1) / ranks / link_rate(cluster, constants); };
@@ -69,16 +78,33 @@ double pass_seconds(const Work& work, const Cluster& cluster, const SpeedConstan
                          work.collectives * hops * assumptions().hop_seconds;
   const double shared_by_the_node = work.host_update_bytes / constants.host_update_bytes_per_second +
                                     work.nvme_bytes / assumptions().nvme_bytes_per_second;
-  return std::max({host, compute + copies + exposed, exposed + on_links(work.hidden_link_bytes)}) +
-         shared_by_the_node * static_cast<double>(cluster.ranks_per_node());
+  return {host,
+          compute,
+          copies,
+          exposed,
+          on_links(work.hidden_link_bytes),
+          shared_by_the_node * static_cast<double>(cluster.ranks_per_node())};
 }
 
 }  // namespace
 
+StepParts step_parts(const StepWork& step, const Cluster& cluster, const SpeedConstants& constants) {
+  StepParts parts;
+  for (const Pass& pass : step) {
+    const PassTimes times = times_of(pass.work, cluster, constants);
+    parts.waiting += pass.times * (times.copies + times.exposed + times.shared_by_the_node);
+    if (!pass.runs_model) continue;
+    parts.launching += pass.times * pass.work.launches * constants.launch_seconds;
+    parts.computing += pass.times * times.compute;
+  }
+  return parts;
+}
+
 double step_seconds(const StepWork& step, const Cluster& cluster, const SpeedConstants& constants) {
   double seconds = 0;
   for (const Pass& pass : step) {
-    seconds += pass.times * pass_seconds(pass.work, cluster, constants);
+    const auto [host, compute, copies, exposed, hidden, shared] = times_of(pass.work, cluster, constants);
+    seconds += pass.times * (std::max({host, compute + copies + exposed, exposed + hidden}) + shared);
   }
   return seconds;
 }

@@ -4,7 +4,9 @@
 #include <utility>
 #include <vector>
 
+#include "model_specs/hardware/overheads.hpp"
 #include "simulator/allocator/device_need.hpp"
+#include "simulator/analysis/shallow.hpp"
 #include "simulator/graph/lifetime_graph.hpp"
 #include "simulator/loops/training.hpp"
 #include "support/run_all.hpp"
@@ -34,20 +36,26 @@ class RunningPeak {
   Bytes peak_ = 0;
 };
 
-// Most failures come in the first micro-step, so the recording stops once its tensors overfill the card.
+// Most failures come in the first micro-step, so the recording stops once it overfills the card.
 Trial try_workload(const Scenario& scenario, const Workload& workload, const std::optional<AllocatorSettings>& other) {
   const Cluster& cluster = scenario.cluster;
   RunningPeak tensors;
+  const Bytes room = room_on_device(cluster);
+  Bytes judged = room - room / 8;  // Below this, the allocator's waste is not worth working out on the way.
   bool is_first_pass = true;
   const auto should_continue = [&](const Recording& so_far) {
-    return tensors.advance(so_far) <= room_on_device(cluster) &&
-           (!std::exchange(is_first_pass, false) || holds(replay_on_host(so_far, scenario), cluster));
+    if (const Bytes peak = tensors.advance(so_far); peak > judged) {
+      judged = peak;
+      if (peak > room || device_need(so_far, cluster.allocator) > room) return false;
+    }
+    return !std::exchange(is_first_pass, false) || holds(replay_on_host(so_far, scenario), cluster);
   };
   const Recording recording = record_training(scenario, workload, {.should_continue = should_continue});
   const HostUse host = replay_on_host(recording, scenario);
   Trial trial{.overfills_host = !holds(host, cluster), .host = host.peak};
   const Bytes need = device_need(recording, cluster.allocator);
-  trial.fits = !trial.overfills_host && need <= room_on_device(cluster);
+  trial.overfills_device = need > room;
+  trial.fits = !trial.overfills_host && !trial.overfills_device;
   if (trial.fits) {
     std::vector<Task> replays = {[&] { trial.fits = fits_device(recording, need, cluster); }};
     if (other) {
@@ -81,6 +89,22 @@ Failure describe_failure(const FailedRequest& request, const Scenario& scenario,
       scenario, workload, {.keeps_origins = true, .keeps_events = false, .should_continue = should_continue});
   const std::string module = recording.module_of(request.storage);
   return {request, workload.rank, recording.describe(request.storage) + (module.empty() ? "" : " in " + module)};
+}
+
+std::optional<bool> fits_by_first_layers(const Scenario& scenario) {
+  static const double kClear = assumed("clear_share_of_limit");
+  const std::optional<ShallowPair> pair = shallow_pair(scenario);
+  if (!pair) return std::nullopt;
+  const auto room = static_cast<double>(room_on_device(scenario.cluster));
+  const auto ram = static_cast<double>(room_on_host(scenario.cluster));
+  bool is_clear = true;
+  for (const Workload& workload : workloads_of(pair->shallow)) {
+    const RoughNeed need = rough_need(*pair, workload);
+    if (kClear * static_cast<double>(need.least_on_device()) > room) return false;
+    is_clear &=
+        static_cast<double>(need.most_on_device()) < kClear * room && static_cast<double>(need.host) < kClear * ram;
+  }
+  return is_clear ? std::optional(true) : std::nullopt;
 }
 
 Trial try_out(const Scenario& scenario, const std::optional<AllocatorSettings>& other) {

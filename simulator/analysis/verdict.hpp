@@ -27,6 +27,7 @@ Failure describe_failure(const FailedRequest& request, const Scenario& scenario,
 struct Trial {
   bool fits = true;
   bool fits_other_allocator = true;  // too
+  bool overfills_device = false;     // by its need, which is sure to grow with the sizes
   bool overfills_host = false;
   Bytes host = 0;         // of a node, at its peak
   PhaseBytes phase_peak;  // of the tensors, if it does not fit
@@ -34,6 +35,9 @@ struct Trial {
 
 // It fits where `check` would say `fits`, at a fraction of the cost. The same run can be tried on an `other` allocator.
 Trial try_out(const Scenario& scenario, const std::optional<AllocatorSettings>& other = std::nullopt);
+
+// A guess at what `try_out` finds, for a job that is far from the limit. No "fits" for the user may rest on it alone.
+std::optional<bool> fits_by_first_layers(const Scenario& scenario);
 
 inline Bytes room_on_device(const Cluster& cluster) { return cluster.capacity() - cluster.margin; }
 inline Bytes room_on_host(const Cluster& cluster) { return cluster.host_memory.value_or(CachingAllocator::kUnlimited); }

@@ -97,12 +97,15 @@ class TrainingLoop {
   bool should_continue() const { return !options_.should_continue || options_.should_continue(runtime().recording); }
 
   void enter_pass(Phase phase) {
+    phase_ = phase;
     runtime().enter(phase);
     runtime().work = {};
   }
 
   void end_pass() const {
-    if (times_ > 0) runtime().recording.step.push_back({runtime().work, static_cast<double>(times_)});
+    if (times_ > 0)
+      runtime().recording.step.push_back(
+          {runtime().work, static_cast<double>(times_), phase_ != Phase::optimizer_step});
   }
 
   // All of a step's batches go to the device before the first is used.
@@ -163,6 +166,7 @@ class TrainingLoop {
                      batch.image_pixels, batch.frame_pixels);
     }
   }};
+  Phase phase_ = Phase::setup;
   Count times_ = 0;  // the timed micro-steps that the present one stands for
 };
 

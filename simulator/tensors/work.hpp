@@ -32,6 +32,7 @@ struct Work {
 struct Pass {
   Work work;
   double times = 1;
+  bool runs_model = true;  // and not the optimizer
 };
 
 // One optimizer step, once the run has settled.

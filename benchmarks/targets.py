@@ -1,0 +1,71 @@
+"""The benchmarks that take many processes: against the tracer, over the catalog, and over seeded jobs."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import rows, seeded
+from benchmarks.timing import Measurement, run_process, summary
+from validation import stack
+from validation.cases import catalog
+from validation.compare import MEMPLAN
+
+TRACER_ROUNDS = 3
+RUNS_IN_A_ROUND = 15
+SLOWEST_REPEATED = 5
+MACHINES = {
+    "rtx-4090": "--device rtx-4090",
+    "a100-80gb": "--device a100-80gb",
+    "8 × h100-sxm": "--device h100-sxm --devices 8",
+    "8 × ascend-910b3": "--device ascend-910b3 --devices 8",
+}
+
+Cells = tuple[str, ...]
+
+
+def in_ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms"
+
+
+def against_tracer(folder: Path) -> Iterator[Cells]:
+    """Each round traces the job and then asks memplan, so that both meet the machine at the same speed."""
+    config = str(rows.write_8b_job(folder, bf16=True))
+    outputs = [f"--trace={folder}/trace.tsv", f"--out={folder}/out.json"]
+    traced: list[Measurement] = []
+    ours: dict[str, list[Measurement]] = {"check": [], "plan": []}
+    for _ in range(TRACER_ROUNDS):
+        traced.append(run_process([str(stack.PYTHON), "-m", "validation.tracer", config, *outputs]))
+        for name, found in ours.items():
+            command = [str(MEMPLAN), name, config, "--device=a100-80gb", "--json"]
+            found.append(summary([run_process(command) for _ in range(RUNS_IN_A_ROUND)]))
+    yield "8B LoRA on a100-80gb", "Median time", "Times faster than the tracer"
+    yield "peer: the tracer", in_ms(summary(traced).seconds), ""
+    for name, found in ours.items():
+        times = statistics.median(theirs.seconds / one.seconds for theirs, one in zip(traced, found, strict=True))
+        yield f"`{name}`", in_ms(summary(found).seconds), f"{times:,.0f}"
+
+
+def over_catalog() -> Iterator[Cells]:
+    yield f"Each of the {len(catalog())} catalog models", "Median", "Slowest", "Its model"
+    for name, arguments in {"`explore`": "explore {}", "`plan` LoRA": f"plan {rows.ANY_LORA}"}.items():
+        for machine, options in MACHINES.items():
+            commands = [
+                (model, [str(MEMPLAN), *arguments.format(model).split(), *options.split(), "--json"])
+                for model in catalog()
+            ]
+            timed = seeded.time_each(commands, len(commands), SLOWEST_REPEATED)
+            middle, slowest = timed[len(timed) // 2], timed[-1]
+            yield (
+                f"{name} on {machine}",
+                in_ms(middle.measurement.seconds),
+                in_ms(slowest.measurement.seconds),
+                slowest.model,
+            )
+
+
+def over_seeded_jobs(seed: int, count: int, folder: Path) -> Iterator[Cells]:
+    timed = seeded.time_jobs(seed, count, folder)
+    middle, slowest = timed[len(timed) // 2].measurement.seconds, timed[-1].measurement.seconds
+    most_ram = max(job.measurement.peak_bytes for job in timed)
+    yield f"`check` of {count:,} seeded jobs", "Median", "Slowest", "Slowest ÷ median", "Most RAM"
+    yield f"Seed {seed}", in_ms(middle), in_ms(slowest), f"{slowest / middle:.1f}", f"{most_ram / 1e6:,.0f} MB"
