@@ -35,7 +35,7 @@ COMMANDS = {
     "`plan` 8B LoRA on a100-80gb": f"plan {LORA} --device a100-80gb",
     "`plan` 8B in full on 8 × a100-80gb": f"plan {FULL} --device a100-80gb --devices 8",
     "`plan` 32B in full on 8 × ascend-910b1, with a shorter cutoff": "plan examples/ascend-offload.yaml "
-    "--device ascend-910b1 --devices 8 --host-memory 1500",
+    "--device ascend-910b1 --devices 8 --host-memory 1500 --keep enable_liger_kernel",
     "`plan` 70B LoRA on 8 × a100-80gb": f"plan {LORA} {LARGE} --device a100-80gb --devices 8",
     "The same with `--goal length`": f"plan {LORA} {LARGE} --device a100-80gb --devices 8 --goal length",
     "`plan` 70B in full on 32 × a100-80gb": f"plan {FULL} {LARGE} --device a100-80gb --devices 32 --host-memory 1000",

@@ -131,7 +131,8 @@ void Search::bound_by_parts(const Candidate& known, const Estimate& found, const
     const Candidate& other = entry.candidate;
     if (entry.state != State::bounded) continue;
     const bool takes_as_many_turns = choices_.pads_batches() ? other.batch == known.batch : other.batch <= known.batch;
-    const bool works_as_much = takes_as_many_turns && choices_.recomputes_as_much(other, known);
+    const bool copies_as_much = known.buckets != Buckets::generous || other.buckets == known.buckets;
+    const bool works_as_much = takes_as_many_turns && copies_as_much && choices_.recomputes_as_much(other, known);
     const bool has_like_passes =
         has_same_kernels(other, known) && adds_as_much_to_passes(other.sharding, known.sharding);
     StepParts& parts = entry.parts;

@@ -20,7 +20,8 @@ def test_host_memory_is_judged_against_the_usual_node(memplan):
 
 def test_compare_gives_each_device_its_own_node(memplan):
     options = memplan.json("compare", write_job(memplan, "Qwen3-0.6B"), "--device", "rtx-4090,h200")["options"]
-    assert [option["plan"]["report"]["host"]["capacity_bytes"] / GIB for option in options] == [512, 2048]
+    ram = {(option["device"], option["plan"]["report"]["host"]["capacity_bytes"] / GIB) for option in options}
+    assert ram == {("rtx-4090", 512), ("h200", 2048)}
 
 
 @pytest.mark.parametrize(

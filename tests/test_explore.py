@@ -46,7 +46,7 @@ def test_the_longest_sample_is_as_long_as_a_plan_finds(memplan):
 
 
 def test_the_starter_suits_the_card_the_model_and_the_folder(memplan):
-    config = starter(memplan, "Llama-3.2-1B", "--device", "v100-32gb", "cutoff_len=512")
+    config = starter(memplan, "Llama-3.2-1B-Instruct", "--device", "v100-32gb", "cutoff_len=512")
     assert (config["fp16"], "bf16" in config, config["cutoff_len"]) == (True, False, 512)
     assert (config["model_name_or_path"].split("/")[0], config["template"]) == ("meta-llama", "llama3")
     assert config["dataset_dir"].startswith("REMOTE:")

@@ -30,6 +30,7 @@ HOMONYMS = {
     "model_specs/job/dataset.cpp": {"split"},  # a key of a lengths file
     "model_specs/versions/behaviour.hpp": {"fsdp_config"},  # a field of transformers' TrainingArguments
     "model_specs/versions/behaviour.cpp": {"deepspeed"},  # the library
+    "planner/constraints.hpp": {"fsdp", "optimizer", "packing"},  # values of --allow
     "simulator/analysis/known_failures.cpp": {"deepspeed"},
     "simulator/strategies/lora.cpp": {"lora_dropout"},  # PEFT's module
     "simulator/strategies/zero/sharded_optimizer.cpp": {"optimizer"},  # a tensor's label

@@ -52,7 +52,7 @@ def test_the_first_long_sample_is_blamed(memplan):
 
 def test_the_text_and_the_page_name_the_step_and_the_limit(memplan):
     text = memplan.run("check", *JOB, IN_ORDER, *CARD, *write(memplan, with_long_at(41)), "--html", "page.html").stdout
-    assert "at step 42 of 600, on rank 0, for sample 41 (from 0), which has 16,000 tokens" in text
+    assert re.search(r"at step 42 of 600, on rank 0, for the sample in line 42 of \S*lengths.txt, which has 16,000", text)
     assert "1 of 200 samples is too long" in text
     page = (memplan.folder / "page.html").read_text()
     assert re.findall(r'class="(short|long)".*?<title>(\d+)', page) == [("short", "199"), ("long", "1")]
@@ -160,9 +160,11 @@ def test_short_samples_allow_a_larger_batch(memplan):
     [b"\xef\xbb\xbf300\r\n16000\r\n", "300\r\n16000".encode("utf-16"), b"300\r16000\r", b"# n\n 300.0 \n\n1.6e4\n\n"],
 )
 def test_a_file_as_users_save_it_reads_like_a_clean_one(memplan, content):
-    assert memplan.json("check", *JOB, *CARD, "--lengths", memplan.write("saved", content)) == check(
-        memplan, [SHORT, LONG]
-    )
+    saved = memplan.json("check", *JOB, *CARD, "--lengths", memplan.write("saved", content))
+    clean = check(memplan, [SHORT, LONG])
+    for report in (saved, clean):  # These name a file and its line.
+        del report["oom"]["origin"], report["dataset"]["longest"]
+    assert saved == clean
 
 
 @pytest.mark.parametrize(

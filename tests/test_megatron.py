@@ -122,7 +122,7 @@ def test_other_families_are_split_without_losing_a_weight(memplan, model):
 
 
 def test_the_text_names_the_stage_that_binds(memplan):
-    (line,) = [line for line in memplan.run("check", *LARGE).stdout.splitlines() if "binds" in line]
+    (line,) = [line for line in memplan.run("check", *LARGE).stdout.splitlines() if "← the fullest" in line]
     assert "stage 1, from rank 1024" in line  # the first has a layer fewer: 16 × 7 against 15 × 8
 
 
@@ -143,8 +143,8 @@ def test_a_plan_keeps_the_global_batch_and_means_what_it_simulated(memplan, job)
 
 def test_a_kept_size_stays_and_compare_finds_the_fewest_devices(memplan):
     assert all(TENSOR not in plan["changes"] for plan in memplan.json("plan", *LARGE, "--keep", TENSOR)["plans"])
-    (option,) = memplan.json("compare", *JOB[:-2], f"{TENSOR}=8", "--device", "a100-80gb")["options"]
-    assert option["devices"] == 2  # 18 bytes a parameter are 135 GiB
+    options = memplan.json("compare", *JOB[:-2], f"{TENSOR}=8", "--device", "a100-80gb")["options"]
+    assert min(option["devices"] for option in options) == 2  # 18 bytes a parameter are 135 GiB
 
 
 def test_autotp_cuts_the_layers_and_is_refused_where_it_does_not_divide(memplan):

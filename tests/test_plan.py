@@ -47,7 +47,7 @@ def test_an_effect_is_the_difference_that_its_keys_make(memplan):
     peaks = [max(report["tensors"]["phase_peak_bytes"].values()) for report in (undone, plan["report"])]
     assert effect["saved_bytes"] == peaks[0] - peaks[1] < 0
     assert effect["speed_ratio"] == pytest.approx(plan["report"]["tokens_per_second"] / undone["tokens_per_second"])
-    assert f"takes {-effect['saved_bytes'] / GIB:.1f} GiB; " in memplan.run("plan", LORA, *A100).stdout
+    assert f"needs {-effect['saved_bytes'] / GIB:.1f} GiB more; " in memplan.run("plan", LORA, *A100).stdout
 
 
 @pytest.mark.parametrize("options", [EIGHT_A100, ["--device", "l40s", "--devices", 4], A100])
@@ -61,8 +61,8 @@ def test_a_plan_keeps_the_global_batch_and_the_cutoff(memplan, options):
     assert all(train[key] == value for key, value in given.items() if key not in batch_keys)
 
 
-def test_the_ascend_job_needs_a_shorter_cutoff(memplan):
-    plan = memplan.json("plan", *ASCEND, "--out", "out")["plans"][0]
+def test_without_liger_the_ascend_job_needs_a_shorter_cutoff(memplan):
+    plan = memplan.json("plan", *ASCEND, "--keep", "enable_liger_kernel", "--out", "out")["plans"][0]
     assert plan["changes_learning"] == ["cutoff_len"]
     assert check_written(memplan, plan, *ASCEND[1:]) == plan["report"]
     assert plan["report"]["verdict"] == "fits"
@@ -71,7 +71,7 @@ def test_the_ascend_job_needs_a_shorter_cutoff(memplan):
 
 
 def test_the_cutoff_that_expandable_segments_allow_is_listed_too(memplan):
-    job = [*ASCEND, "--keep", "deepspeed,flash_attn"]
+    job = [*ASCEND, "--keep", "deepspeed,flash_attn,enable_liger_kernel"]
     first, *_, last = (plan["changes"]["cutoff_len"] for plan in memplan.json("plan", *job)["plans"])
     expanding = memplan.json("check", *ASCEND, "--env", "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True")
     assert first < 0.95 * expanding["max_tokens"] < last
@@ -146,7 +146,7 @@ def test_changes_to_what_is_learned_need_leave_and_come_last(memplan):
     ("job", "absent"),
     [
         (["--device", "v100-32gb", "bf16=false", "fp16=true"], "flash_attn"),
-        (["--device", "ascend-910b3"], "enable_liger_kernel"),
+        (["--device", "ascend-910b3", "--stack", "liger-kernel=0.6.2"], "enable_liger_kernel"),
         (["--device", "ascend-910b3"], "use_unsloth_gc"),
         ([*A100, "--stack", "transformers=4.41.2"], "enable_liger_kernel"),
         ([*A100, "lora_target=lm_head,q_proj"], "enable_liger_kernel"),

@@ -29,7 +29,7 @@ def test_a_report_says_what_was_simulated_and_what_was_assumed(memplan):
     assert not {"bf16", "per_device_train_batch_size", "model_name_or_path"} & set(assumed)
     first = memplan.run("check", *BARE, *H200).stdout.splitlines()[0]
     assert (
-        first == "Job: LLaMA-Factory sft* of Qwen3-8B, LoRA*, 2,048 tokens*, batch 1, 1 rank*, no DeepSpeed (* assumed)"
+        first == "Job: LLaMA-Factory sft* of Qwen3-8B, LoRA*, 2,048 tokens*, batch 1, 1 device*, no DeepSpeed (* assumed)"
     )
 
 
@@ -38,7 +38,7 @@ def test_every_command_opens_with_the_job(memplan):
     memplan.write("log", "torch.OutOfMemoryError: CUDA out of memory.\n")
     for command in (["check", job], ["plan", job], ["compare", job], ["diagnose", "log", "--config", job]):
         words = [*command, *H200, "--devices", 2]
-        line = "Job: LLaMA-Factory sft of Qwen3-0.6B, full tuning, 512 tokens, batch 1, 2 ranks, ZeRO-2"
+        line = "Job: LLaMA-Factory sft of Qwen3-0.6B, full tuning, 512 tokens, batch 1, 2 devices, ZeRO-2"
         assert memplan.run(*words).stdout.splitlines()[0] == line
         assert memplan.json(*words)["job"]["backend"] == "deepspeed"
     assert memplan.json("diagnose", "log")["job"] is None

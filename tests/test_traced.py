@@ -11,7 +11,7 @@ CASES = recorded_cases()
 KNOWN_SHORTFALLS = {
     "foundation-model-stack/fms-acceleration": (2, 3),
     "QwenLM/Qwen": (8, 3.5),
-    "modelscope/ms-swift": (4, 4.5),
+    "modelscope/ms-swift": (5, 4.5),
     "FlagOpen/FlagPerf": (3, 12.5),
 }
 

@@ -1,7 +1,9 @@
 // Expected values follow from the rules in PyTorch's CUDACachingAllocator.cpp and torch_npu's NPUCachingAllocator.cpp.
 
+#include <algorithm>
 #include <cmath>
 #include <random>
+#include <set>
 
 #include "simulator/allocator/caching_allocator.hpp"
 #include "simulator/allocator/device_need.hpp"
@@ -46,6 +48,26 @@ bool is_consistent(const CachingAllocator& allocator) {
 }
 
 }  // namespace
+
+TEST_CASE("a free list with crowded bins finds what a sorted set does") {
+  std::mt19937 random(1);
+  FreeList list;
+  std::set<FreeList::Entry> sorted;
+  for (std::int32_t id = 0; id < 6000; ++id) {
+    const FreeList::Entry entry{512 * static_cast<Bytes>(1 + random() % 12), static_cast<Address>(random()), id};
+    const auto best = sorted.lower_bound(entry);
+    const FreeList::Entry* found = list.first_from(entry.size, entry.address);
+    REQUIRE((found == nullptr ? -1 : found->id) == (best == sorted.end() ? -1 : best->id));
+    // The list first fills and then drains, so that bins overflow and are refilled.
+    if (best != sorted.end() && random() % 4 < (id < 3000 ? 1U : 4U)) {
+      list.erase(*best);
+      sorted.erase(best);
+    } else if (sorted.insert(entry).second) {
+      list.insert(entry);
+    }
+  }
+  CHECK(std::ranges::equal(list.all(), sorted, {}, &FreeList::Entry::id, &FreeList::Entry::id));
+}
 
 TEST_CASE("a request's size decides its segment's") {
   CHECK(reserved_for(1) == 2 * kMiB);

@@ -4,6 +4,7 @@
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/tensors/bundle.hpp"
 #include "tests/unit/catch.hpp"
 
 namespace memplan {
@@ -57,6 +58,21 @@ TEST_CASE_METHOD(OnDevice, "backward frees what was saved, and leaves one gradie
     backward(output, matrix(false));
     CHECK(live() == 3 * kMatrix);  // the leaf, its gradient and the output
   }
+}
+
+TEST_CASE_METHOD(OnDevice, "a bundle keeps what each copy saves, and the temporary tensors of only one") {
+  constexpr Count kCopies = 8;
+  const Tensor weight = matrix(true);
+  const Tensor leaf = matrix(true);
+  Tensor output;
+  {
+    const Bundle bundle(kCopies);
+    matrix(false);
+    output = linear(neg(leaf), weight, {});
+  }
+  CHECK(live() == (2 + 2 * kCopies) * kMatrix);  // each copy's input, which is saved, and its output
+  output = {};
+  CHECK(live() == 2 * kMatrix);
 }
 
 TEST_CASE_METHOD(OnDevice, "autocast keeps one cast of a trainable weight until it ends") {

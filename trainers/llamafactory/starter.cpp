@@ -51,7 +51,7 @@ Sources starter_for(Sources sources, TuningMethod method, const Host& host) {
   const Document given = sources.train;
   const Fields own(given);
   for (const char* key : {"finetuning_type", "quantization_bit"}) {
-    if (own.has(key)) own.fail(key, "explore tries each method; leave it out, and choose with --method");
+    if (own.has(key)) own.fail(key, "explore sets this for each method; choose one with --method instead");
   }
   const auto fill_in = [&](const char* key, const Json& value) {
     if (!own.has(key)) sources.train.set(key, value);
