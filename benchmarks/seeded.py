@@ -57,7 +57,10 @@ def draw_commands(seed: int, folder: Path) -> Iterator[tuple[str, Command]]:
         case = draw_case(seed, number)
         place = folder / str(number)
         job = job_arguments(case, write_job(case, place))
-        yield case["model"], [str(MEMPLAN), "check", "--json", *options_for(case), *accelerate_options(case, place), *job]
+        yield (
+            case["model"],
+            [str(MEMPLAN), "check", "--json", *options_for(case), *accelerate_options(case, place), *job],
+        )
 
 
 def time_each(commands: Iterable[tuple[str, Command]], count: int, repeated: int) -> list[Timed]:

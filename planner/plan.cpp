@@ -72,7 +72,7 @@ using Attempts = std::vector<std::unique_ptr<Attempt>>;
 std::unique_ptr<Attempt> longest_attempt(const Sources& base, const Constraints& constraints, Count floor, Count limit,
                                          bool may_need_expansion, bool tries_all_kernels = true) {
   const Choices choices(base, constraints);
-  const Longest longest = longest_cutoff(choices, limit, may_need_expansion);
+  const Longest longest = longest_cutoff(choices, floor, limit, may_need_expansion);
   // Where memory sets the length, few other kernels reach it, and each takes a whole simulation to rule out.
   const Search::Filter admits = [&](const Candidate& candidate) {
     return tries_all_kernels || longest.cutoff == limit ||

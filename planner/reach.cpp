@@ -120,7 +120,7 @@ bool anything_fits(const Sources& sources, const Constraints& constraints, Proof
 
 Count round_cutoff(Count tokens) { return round_down(tokens, grain_at(tokens)); }
 
-Longest longest_cutoff(const Choices& choices, Count limit, bool may_need_expansion) {
+Longest longest_cutoff(const Choices& choices, Count known, Count limit, bool may_need_expansion) {
   std::vector<Sources> left = choices.floors();
   // Memory is only nearly monotonic in the settings, so the job's own may reach further than any floor.
   if (const std::optional<Sources> own = choices.sources_of(choices.own())) left.push_back(*own);
@@ -131,15 +131,17 @@ Longest longest_cutoff(const Choices& choices, Count limit, bool may_need_expans
   };
   left.erase(left.begin(), std::ranges::find_if_not(left, is_hopeless));
   // The lightest floors go first, as judged at the length that one of them is expected to reach.
-  if (!left.empty()) {
+  if (known > 0) {
+    sort_by_fullness(left, known, floors);
+  } else if (!left.empty()) {
     const std::optional<Aim> aim = aim_at_max_tokens(resolve(edited(left.front(), {.cutoff = limit})), limit);
     const Count probe = std::min(aim ? aim->tokens : choices.job().cutoff, limit);
     if (!aim || probe < limit) sort_by_fullness(left, probe, floors);
   }
-  Count longest = 0;
+  Count longest = known;
   Job lightest;
   for (const Sources& floor : left) {
-    if (longest == limit) break;
+    if (longest >= limit) break;
     const Count next = std::min(longest + grain_at(longest), limit);
     if (!floors.fits(edited(floor, {.cutoff = next}), Proof::first_layers)) continue;
     const Count safe = max_tokens_of(resolve(edited(floor, {.cutoff = limit})));

@@ -19,8 +19,8 @@ struct Longest {
   Job job;  // that reaches it
 };
 
-// The longest round cutoff, up to `limit`, with which some settings fit; 0 if there is none.
-Longest longest_cutoff(const Choices& choices, Count limit, bool may_need_expansion);
+// The longest round cutoff, up to `limit`, with which some settings fit; `known` if none is longer than that.
+Longest longest_cutoff(const Choices& choices, Count known, Count limit, bool may_need_expansion);
 
 // Past one node, each count is of whole nodes. The usual ones are powers of two, of devices and then of nodes.
 enum class Counts { all, usual };

@@ -179,7 +179,7 @@ void Search::confirm(Entry& entry) {
   if (expanded.environment != sources->environment)
     other = resolve(may_need_expansion_ ? *sources : expanded).cluster.allocator;
   const Trial trial = try_out(scenario, other);
-  if (trial.overfills_device) rule_out_alike(entry.candidate);
+  if (trial.need > room_on_device(scenario.cluster)) rule_out_alike(entry.candidate);
   if (!trial.fits) {
     const auto peak = [&](Phase phase) { return trial.phase_peak[static_cast<std::size_t>(phase)].value_or(0); };
     return rule_out_heavier(

@@ -69,7 +69,14 @@ def test_the_page_stands_alone_and_keeps_names_as_text(memplan):
     job = ["compare", FULL, "--device", "card.json,h200", "--total-tokens", "1e9", "--price", "h200=3.75"]
     memplan.run(*job, "--deadline", 48, "--html", "options.html")
     page = (memplan.folder / "options.html").read_text()
-    for part in ("Recommended: ", "Qwen3-8B", "3.75", "48 hours", "64 samples a step", 'aria-label="Cost against time"'):
+    for part in (
+        "Recommended: ",
+        "Qwen3-8B",
+        "3.75",
+        "48 hours",
+        "64 samples a step",
+        'aria-label="Cost against time"',
+    ):
         assert part in page
     assert ("&lt;b&gt;mine" in page, "<b>mine" in page) == (True, False)
 

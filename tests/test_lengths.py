@@ -52,7 +52,9 @@ def test_the_first_long_sample_is_blamed(memplan):
 
 def test_the_text_and_the_page_name_the_step_and_the_limit(memplan):
     text = memplan.run("check", *JOB, IN_ORDER, *CARD, *write(memplan, with_long_at(41)), "--html", "page.html").stdout
-    assert re.search(r"at step 42 of 600, on rank 0, for the sample in line 42 of \S*lengths.txt, which has 16,000", text)
+    assert re.search(
+        r"at step 42 of 600, on rank 0, for the sample in line 42 of \S*lengths.txt, which has 16,000", text
+    )
     assert "1 of 200 samples is too long" in text
     page = (memplan.folder / "page.html").read_text()
     assert re.findall(r'class="(short|long)".*?<title>(\d+)', page) == [("short", "199"), ("long", "1")]
@@ -184,7 +186,9 @@ def test_a_bad_file_names_its_line_and_the_cause(memplan, content, cause):
 
 
 def test_a_long_sample_is_named_by_its_row_in_the_users_file(memplan):
-    text = f"# file: a.json\n{SHORT}\n{SHORT}\n# file: data/b c.jsonl\n# row: 41\n{SHORT}\n{LONG}\n# file:\n{LONG - 1}\n"
+    text = (
+        f"# file: a.json\n{SHORT}\n{SHORT}\n# file: data/b c.jsonl\n# row: 41\n{SHORT}\n{LONG}\n# file:\n{LONG - 1}\n"
+    )
     job = ["check", *JOB, IN_ORDER, *CARD, "--lengths", memplan.write("lengths.txt", text).name]
     report = memplan.json(*job)
     assert (report["oom"]["sample"], report["oom"]["origin"]) == (3, {"file": "data/b c.jsonl", "row": 42})

@@ -29,7 +29,8 @@ def test_a_report_says_what_was_simulated_and_what_was_assumed(memplan):
     assert not {"bf16", "per_device_train_batch_size", "model_name_or_path"} & set(assumed)
     first = memplan.run("check", *BARE, *H200).stdout.splitlines()[0]
     assert (
-        first == "Job: LLaMA-Factory sft* of Qwen3-8B, LoRA*, 2,048 tokens*, batch 1, 1 device*, no DeepSpeed (* assumed)"
+        first
+        == "Job: LLaMA-Factory sft* of Qwen3-8B, LoRA*, 2,048 tokens*, batch 1, 1 device*, no DeepSpeed (* assumed)"
     )
 
 

@@ -62,7 +62,9 @@ def test_deepspeeds_stock_keys_take_one_line(memplan):
 def test_on_ascend_a_plan_takes_the_liger_that_check_runs(memplan):
     config = write_job(memplan, "Qwen3-14B", finetuning_type="full", deepspeed="ds_z3_config.json", cutoff_len=32768)
     job = [config, "--device", "ascend-910b3", "--devices", 8, "--host-memory", 1500]
-    report = memplan.json("check", *job, "enable_liger_kernel=true", "--env=PYTORCH_NPU_ALLOC_CONF=expandable_segments:True")
+    report = memplan.json(
+        "check", *job, "enable_liger_kernel=true", "--env=PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"
+    )
     plan = memplan.json("plan", *job)["plans"][0]
     assert (report["verdict"], plan["changes"]["enable_liger_kernel"]) == ("fits", True)
     assert "cutoff_len" not in plan["changes"]
@@ -78,7 +80,10 @@ def test_ligers_loss_on_ascend_holds_whole_logits(memplan):
 def test_experts_that_lora_leaves_out_are_named(memplan):
     job = ["check", write_job(memplan, "Qwen3-30B-A3B", lora_target="all"), *H200]
     stacked, looped = memplan.json(*job, *TRACED), memplan.json(*job, "--stack", "transformers=4.57.1")
-    assert ("experts_not_adapted" in warning_ids(stacked), "experts_not_adapted" in warning_ids(looped)) == (True, False)
+    assert ("experts_not_adapted" in warning_ids(stacked), "experts_not_adapted" in warning_ids(looped)) == (
+        True,
+        False,
+    )
     adapters = 48 * 128 * 3 * 8 * (2048 + 768)  # layers, experts, matrices, rank, and their two sides
     assert adapters <= looped["parameters"]["trainable"] - stacked["parameters"]["trainable"] < 1.01 * adapters
 

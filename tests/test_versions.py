@@ -213,7 +213,10 @@ def test_a_known_crash_is_no_fit_and_a_plan_mends_it(memplan, warning, model, ke
     plan = memplan.json("plan", *job, "--goal", "change")["plans"][0]
     assert plan["changes"] == changes if changes else plan["changes"]
     now_adapts_experts = "experts_not_adapted" in set(warning_ids(report)) - set(warning_ids(plan["report"]))
-    assert (plan["report"]["verdict"], plan["changes_learning"]) == ("fits", ["stack.transformers"] * now_adapts_experts)
+    assert (plan["report"]["verdict"], plan["changes_learning"]) == (
+        "fits",
+        ["stack.transformers"] * now_adapts_experts,
+    )
     assert warning not in warning_ids(plan["report"])
 
 

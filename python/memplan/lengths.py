@@ -45,7 +45,9 @@ def _tracking_origins(data: Any, stage: str) -> Iterator[None]:
 
     def align_and_number(dataset: Any, source: Any, *others: Any, **named: Any) -> Any:
         aligned = align(dataset, source, *others, **named)
-        name = os.path.join(data.dataset_dir, source.dataset_name) if source.load_from == "file" else source.dataset_name
+        name = (
+            os.path.join(data.dataset_dir, source.dataset_name) if source.load_from == "file" else source.dataset_name
+        )
         name = " ".join(name.splitlines()) if source.num_samples is None else ""  # those are drawn at random
         return aligned.add_column(ORIGIN, [f"{number} {name}" for number in range(1, len(aligned) + 1)])
 

@@ -32,7 +32,6 @@ class JobSettings(SetUp, total=False):
     video_frames: int
 
 
-
 class JobOptions(JobSettings, total=False):
     html: Path
 

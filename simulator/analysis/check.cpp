@@ -133,6 +133,7 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
              report.total_parameters = counts.total;
              report.trainable_parameters = counts.trainable;
              aim = aim_at_max_tokens(scenario, report.tokens_searched);
+             if (aim && thread_count() > 1 && aim->tokens != scenario.longest_sample()) measure_at(*aim, scenario);
              if (lacks_linear_attention_kernels(scenario)) faster_peak = peak_with_linear_attention_kernels(scenario);
            }});
 

@@ -51,6 +51,14 @@ struct Point {
   bool fits = true;
 };
 
+Measured measure_workload(const Scenario& scenario, const Workload& workload) {
+  const Cluster& cluster = scenario.cluster;
+  const Recording recording = record_training(scenario, workload);
+  const Bytes need = device_need(recording, cluster.allocator);
+  const HostUse host = replay_on_host(recording, scenario);
+  return {workload, need, host.peak, holds(host, cluster) && fits_device(recording, need, cluster)};
+}
+
 class Search {
  public:
   Search(const Scenario& scenario, const KnownLength& known, const std::optional<Aim>& aim, bool is_coarse)
@@ -99,8 +107,11 @@ class Search {
         aim = std::max(middle(low, high), high - high / step_back);
         step_back = std::max<Count>(step_back / 2, 1);
       }
+      // Past a sliding window, attention takes a mask, and the need jumps.
+      const Count window = round_length(scenario_.model.masks.window);
+      if (round > 2 && low != unmeasured_low && high != unmeasured_high && low <= window && window < high) aim = window;
       const Count tokens = aim >= high ? high : std::min(high, std::max(round_length(aim), next_length(low)));
-      const Point point = measure(workload, tokens);
+      const Point point = measure(workload, tokens, tokens <= next_length(low));
       if (point.fits) {
         low = tokens;
       } else {
@@ -109,7 +120,7 @@ class Search {
       if (tokens != newer.tokens) older = newer;
       newer = point;
       if (point.fits) fitted_ = {workload, point};
-      if (!is_near(older, newer) && aim_ && is_near({aim_->tokens}, newer)) older = along_aim(newer);
+      if (!is_near(older, newer) && is_as_aimed(newer)) older = along_aim(newer);
       // The slope is sure enough here to tell that the next length is too long.
       if (point.fits && is_near(older, newer) && where_full(older, newer) < next_length(low) - 1) break;
       if (is_coarse_ && high != unmeasured_high && (high - low) * kCoarseParts <= low) break;
@@ -124,6 +135,11 @@ class Search {
   bool fails_in_allocator(const Point& point) const {
     return !point.fits && point.device <= room_on_device(scenario_.cluster) &&
            point.host <= room_on_host(scenario_.cluster);
+  }
+
+  bool is_as_aimed(const Point& point) const {
+    const Bytes room = room_on_device(scenario_.cluster);
+    return aim_ && is_near({aim_->tokens}, point) && std::abs(point.device - room) * kNearParts <= room;
   }
 
   Point along_aim(const Point& from) const {
@@ -151,14 +167,17 @@ class Search {
 
   bool is_fullest(const Workload& workload) const { return workload.rank == fullest_rank_; }
 
-  // A very short length has fewer workloads than the others.
-  Point measure(std::size_t workload, Count tokens) const {
-    const Cluster& cluster = scenario_.cluster;
+  // A very short length has fewer workloads than the others. A failure that ends the search needs no figures.
+  Point measure(std::size_t workload, Count tokens, bool failure_ends_search) const {
     const std::vector<Workload> all = workloads_up_to(tokens);
-    const Recording recording = record_training(scenario_, all[workload % all.size()]);
-    const Bytes need = device_need(recording, cluster.allocator);
-    const HostUse host = replay_on_host(recording, scenario_);
-    return {tokens, need, host.peak, holds(host, cluster) && fits_device(recording, need, cluster)};
+    const Workload& wanted = all[workload % all.size()];
+    const bool is_known = aim_ && aim_->measured && aim_->measured->workload == wanted;
+    if (failure_ends_search && !is_known) {
+      const Trial trial = try_workload(scenario_, wanted);
+      return {tokens, trial.need, trial.host, trial.fits};
+    }
+    const Measured found = is_known ? *aim_->measured : measure_workload(scenario_, wanted);
+    return {tokens, found.device, found.host, found.fits};
   }
 
   // Where the line through two points fills the card or the host.
@@ -213,6 +232,10 @@ std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit) {
     if (is_near) break;
   }
   return aim;
+}
+
+void measure_at(Aim& aim, const Scenario& scenario) {
+  aim.measured = measure_workload(scenario, Search(scenario, {}, aim, false).workloads_up_to(aim.tokens).front());
 }
 
 Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim,

@@ -36,40 +36,6 @@ class RunningPeak {
   Bytes peak_ = 0;
 };
 
-// Most failures come in the first micro-step, so the recording stops once it overfills the card.
-Trial try_workload(const Scenario& scenario, const Workload& workload, const std::optional<AllocatorSettings>& other) {
-  const Cluster& cluster = scenario.cluster;
-  RunningPeak tensors;
-  const Bytes room = room_on_device(cluster);
-  Bytes judged = room - room / 8;  // Below this, the allocator's waste is not worth working out on the way.
-  bool is_first_pass = true;
-  const auto should_continue = [&](const Recording& so_far) {
-    if (const Bytes peak = tensors.advance(so_far); peak > judged) {
-      judged = peak;
-      if (peak > room || device_need(so_far, cluster.allocator) > room) return false;
-    }
-    return !std::exchange(is_first_pass, false) || holds(replay_on_host(so_far, scenario), cluster);
-  };
-  const Recording recording = record_training(scenario, workload, {.should_continue = should_continue});
-  const HostUse host = replay_on_host(recording, scenario);
-  Trial trial{.overfills_host = !holds(host, cluster), .host = host.peak};
-  const Bytes need = device_need(recording, cluster.allocator);
-  trial.overfills_device = need > room;
-  trial.fits = !trial.overfills_host && !trial.overfills_device;
-  if (trial.fits) {
-    std::vector<Task> replays = {[&] { trial.fits = fits_device(recording, need, cluster); }};
-    if (other) {
-      replays.emplace_back([&, otherwise = cluster]() mutable {
-        otherwise.allocator = other.value_or(cluster.allocator);
-        trial.fits_other_allocator = fits_device(recording, device_need(recording, otherwise.allocator), otherwise);
-      });
-    }
-    run_all(replays);
-  }
-  if (!trial.fits) trial.phase_peak = LifetimeGraph(recording).totals().phase_peak;
-  return trial;
-}
-
 }  // namespace
 
 DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster) {
@@ -105,6 +71,40 @@ std::optional<bool> fits_by_first_layers(const Scenario& scenario) {
         static_cast<double>(need.most_on_device()) < kClear * room && static_cast<double>(need.host) < kClear * ram;
   }
   return is_clear ? std::optional(true) : std::nullopt;
+}
+
+// Most failures come in the first micro-step, so the recording stops once it overfills the card.
+Trial try_workload(const Scenario& scenario, const Workload& workload, const std::optional<AllocatorSettings>& other) {
+  const Cluster& cluster = scenario.cluster;
+  RunningPeak tensors;
+  const Bytes room = room_on_device(cluster);
+  Bytes judged = room - room / 8;  // Below this, the allocator's waste is not worth working out on the way.
+  bool is_first_pass = true;
+  const auto should_continue = [&](const Recording& so_far) {
+    if (const Bytes peak = tensors.advance(so_far); peak > judged) {
+      judged = peak;
+      if (peak > room || device_need(so_far, cluster.allocator) > room) return false;
+    }
+    return !std::exchange(is_first_pass, false) || holds(replay_on_host(so_far, scenario), cluster);
+  };
+  const Recording recording = record_training(scenario, workload, {.should_continue = should_continue});
+  const HostUse host = replay_on_host(recording, scenario);
+  Trial trial{.overfills_host = !holds(host, cluster), .host = host.peak};
+  const Bytes need = device_need(recording, cluster.allocator);
+  trial.need = need;
+  trial.fits = !trial.overfills_host && need <= room;
+  if (trial.fits) {
+    std::vector<Task> replays = {[&] { trial.fits = fits_device(recording, need, cluster); }};
+    if (other) {
+      replays.emplace_back([&, otherwise = cluster]() mutable {
+        otherwise.allocator = other.value_or(cluster.allocator);
+        trial.fits_other_allocator = fits_device(recording, device_need(recording, otherwise.allocator), otherwise);
+      });
+    }
+    run_all(replays);
+  }
+  if (!trial.fits) trial.phase_peak = LifetimeGraph(recording).totals().phase_peak;
+  return trial;
 }
 
 Trial try_out(const Scenario& scenario, const std::optional<AllocatorSettings>& other) {

@@ -27,14 +27,16 @@ Failure describe_failure(const FailedRequest& request, const Scenario& scenario,
 struct Trial {
   bool fits = true;
   bool fits_other_allocator = true;  // too
-  bool overfills_device = false;     // by its need, which is sure to grow with the sizes
   bool overfills_host = false;
+  Bytes need = 0;         // of the device, in the workload that ends the trial and as far as that has run
   Bytes host = 0;         // of a node, at its peak
   PhaseBytes phase_peak;  // of the tensors, if it does not fit
 };
 
 // It fits where `check` would say `fits`, at a fraction of the cost. The same run can be tried on an `other` allocator.
 Trial try_out(const Scenario& scenario, const std::optional<AllocatorSettings>& other = std::nullopt);
+Trial try_workload(const Scenario& scenario, const Workload& workload,
+                   const std::optional<AllocatorSettings>& other = std::nullopt);
 
 // A guess at what `try_out` finds, for a job that is far from the limit. No "fits" for the user may rest on it alone.
 std::optional<bool> fits_by_first_layers(const Scenario& scenario);

@@ -21,7 +21,7 @@ def prepare(config: Path, model: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.save_pretrained(model)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(len(tokenizer), **sizes)).save_pretrained(model)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(model)
     make_llamafactory_importable()
     sys.argv = ["lengths", str(config), "-o", str(config.with_name("lengths.txt"))]
     runpy.run_path(str(ROOT / "python" / "memplan" / "lengths.py"), run_name="__main__")
