@@ -3,7 +3,7 @@
 import itertools
 import random
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ def draw_plain_job(draw: random.Random) -> Case:
 def draw_case(seed: int, number: int) -> Case:
     draw = random.Random(f"benchmark-{seed}-{number}")
     stack = draw.choice(list(named_stacks()))
-    kinds = [
+    kinds: list[Callable[[], Case]] = [
         *[lambda: draw_job(seed, number, stack)] * 5,
         *[lambda: draw_fsdp_job(seed, number, stack)] * 2,
         lambda: draw_trl_job(seed, number),

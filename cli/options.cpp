@@ -239,8 +239,9 @@ std::vector<Offer> read_offers(const MarketWords& words, const Host& host) {
 // The job's own batch sizes are for the first of them.
 void read_counts(const MarketWords& words, Options& options) {
   std::vector<Count>& counts = options.market.counts;
-  if (words.counts.size() > kMostCounts)
+  if (words.counts.size() > kMostCounts) {
     throw InputError(fmt::format("--devices: name at most {} numbers", kMostCounts));
+  }
   for (const std::string& text : words.counts) {
     const auto count = read_number<Count>("--devices", text, 1, kMostRanks, "whole number");
     if (std::ranges::count(counts, count) == 0) counts.push_back(count);

@@ -106,8 +106,9 @@ class Comparer {
       return lot;
     }
     lot.counts = market_.counts.empty() ? suitable_counts(lot.base) : market_.counts;
-    if (lot.counts.empty())
+    if (lot.counts.empty()) {
       lot.obstacle = fmt::format("nothing fits at this length on up to {} devices", kMostDevicesTried);
+    }
     return lot;
   }
 

@@ -26,8 +26,9 @@ Settings packing_for(const Scenario& scenario, const Pins& pins) {
   const Count row = pins.holds(Setting::cutoff) ? job.cutoff : std::min(job.cutoff, round_up(wanted, kGrain));
   Settings settings{.concession = Concession::packing};
   if (row != job.cutoff) settings.cutoff = row;
-  if (!pins.holds(Setting::micro_batch))
+  if (!pins.holds(Setting::micro_batch)) {
     settings.batch = {1, std::max<Count>(std::llround(tokens / static_cast<double>(row)), 1)};
+  }
   return settings;
 }
 

@@ -80,6 +80,7 @@ const Reach* Exploration::suggested() const {
 
 Exploration explore(const std::function<Sources(TuningMethod)>& starter_of) {
   std::vector<Sources> starters;
+  starters.reserve(kMethods.size());
   for (const TuningMethod method : kMethods) starters.push_back(starter_of(method));
   // A model that no method runs on is bad input.
   const auto running = std::find_if(starters.begin() + 1, starters.end(), runs);

@@ -102,8 +102,9 @@ class Planner {
         constraints_(constraints),
         pins_(constraints.kept, scenario),
         alike_(on_own_or_working_versions()) {
-    if (const std::optional<Sources> base = without_idle_quantization(alike_.front(), constraints))
+    if (const std::optional<Sources> base = without_idle_quantization(alike_.front(), constraints)) {
       alike_.push_back(*base);
+    }
     for (const Allowance allowance : kConcessions) {
       const std::optional<Sources> base =
           constraints.allows(allowance) ? conceded(alike_.front(), allowance, constraints) : std::nullopt;
@@ -122,11 +123,13 @@ class Planner {
     std::vector<Task> tasks = {[&] {
       if (attempts_.empty()) shorten();
       run_all({[&] { planning.plans = plans(); }, [&] { planning.cutoffs = trades(); }});
-      if (attempts_.empty())
+      if (attempts_.empty()) {
         planning.nearest = nearest_miss(Choices(leanest_base(), constraints_), !pins_.holds(Setting::cutoff));
+      }
     }};
-    if (!is_for_length)
+    if (!is_for_length) {
       tasks.emplace_back([&] { planning.prospects = prospects_of(alike_.front(), constraints_, best_alike_); });
+    }
     if (!keeps_training() && !(scenario_.job.resumes && scenario_.job.deepspeed())) {
       tasks.emplace_back(
           [&] { planning.fewest_devices = fewest_devices(alike_.front(), constraints_, scenario_.cluster.ranks + 1); });

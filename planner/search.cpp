@@ -176,8 +176,9 @@ void Search::confirm(Entry& entry) {
   const Sources expanded = choices_.expanded(*sources);
   const Scenario scenario = resolve(may_need_expansion_ ? expanded : *sources);
   std::optional<AllocatorSettings> other;
-  if (expanded.environment != sources->environment)
+  if (expanded.environment != sources->environment) {
     other = resolve(may_need_expansion_ ? *sources : expanded).cluster.allocator;
+  }
   const Trial trial = try_out(scenario, other);
   if (trial.need > room_on_device(scenario.cluster)) rule_out_alike(entry.candidate);
   if (!trial.fits) {

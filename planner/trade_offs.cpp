@@ -57,8 +57,9 @@ std::vector<Count> shorter_cutoffs(const Scenario& planned) {
     if (4 * cutoff <= 3 * (cutoffs.empty() ? planned.longest_sample() : cutoffs.back())) cutoffs.push_back(cutoff);
   };
   if (planned.data) {
-    for (const double share : {0.999, 0.99, 0.95, 0.9})
+    for (const double share : {0.999, 0.99, 0.95, 0.9}) {
       add(round_up(planned.data->train.length_that_covers(share), kGrain));
+    }
   } else if (offloads(planned.job)) {
     for (const Count parts : {2, 4}) add(std::max(round_cutoff(planned.job.cutoff / parts), kShortestWithoutLengths));
   }
@@ -89,8 +90,9 @@ std::vector<Prospect> prospects_of(const Sources& job, const Constraints& constr
   });
   std::vector<Prospect> prospects;
   for (const std::optional<Prospect>& prospect : tried) {
-    if (prospect && (!best || (prospect->outline && is_worth_conceding(*best, *prospect->outline))))
+    if (prospect && (!best || (prospect->outline && is_worth_conceding(*best, *prospect->outline)))) {
       prospects.push_back(*prospect);
+    }
   }
   return prospects;
 }

@@ -24,8 +24,9 @@ std::string list(const std::vector<std::string>& items) {
 std::vector<std::string> job_facts(const Comparison& comparison) {
   const Market& market = comparison.market;
   std::vector<std::string> facts = {job_as_text(comparison.given, market.counts.size() == 1)};
-  if (market.total_tokens)
+  if (market.total_tokens) {
     facts.push_back(fmt::format("Tokens in the run: {}", grouped(std::llround(*market.total_tokens))));
+  }
   if (market.deadline_hours) facts.push_back(fmt::format("Deadline: {:g} hours", *market.deadline_hours));
   return facts;
 }
@@ -33,8 +34,9 @@ std::vector<std::string> job_facts(const Comparison& comparison) {
 std::vector<std::string> prices(const Market& market) {
   std::vector<std::string> found;
   for (const Offer& offer : market.offers) {
-    if (offer.price)
+    if (offer.price) {
       found.push_back(fmt::format("{}: {:g} for one device for an hour", offer.device.name, *offer.price));
+    }
   }
   if (found.empty()) found.emplace_back("None was given.");
   return found;
@@ -73,8 +75,9 @@ std::string table(const Comparison& comparison) {
 std::string options_as_html(const Comparison& comparison) {
   std::vector<std::string> advice = recommendation(comparison);
   std::string html = fmt::format("<h1>{}</h1>\n", escaped(printable(advice.front())));
-  for (const std::string& sentence : std::span(advice).subspan(1))
+  for (const std::string& sentence : std::span(advice).subspan(1)) {
     html += "<p>" + escaped(printable(sentence)) + "</p>\n";
+  }
   std::vector<std::string> assumed = assumptions(comparison);
   for (const Warning& warning : comparison.given.warnings) assumed.push_back("Warning: " + warning.message);
   html += "<h2>The job</h2>\n" + list(job_facts(comparison)) + cost_chart(comparison) + "<h2>The options</h2>\n" +

@@ -20,8 +20,9 @@ std::string why(const Option& best, const Market& market) {
       market.deadline_hours ? fmt::format(" that finish within {:g} hours", *market.deadline_hours) : "";
   if (best.cost) return fmt::format("It is the cheapest of the priced options{}.", in_time);
   const char* hint = "--total-tokens and --price rank them by cost";
-  if (market.deadline_hours)
+  if (market.deadline_hours) {
     return fmt::format("It has the fewest devices of the options{}; --price ranks them by cost.", in_time);
+  }
   return fmt::format("It needs the fewest device-hours of all options; {}.", hint);
 }
 
@@ -43,8 +44,9 @@ const Option* faster_for_little_more(const Option& best, const Comparison& compa
 
 std::vector<std::string> no_recommendation(const Comparison& comparison) {
   const std::vector<Option>& options = comparison.options;
-  if (std::ranges::none_of(options, [](const Option& option) { return option.plan.has_value(); }))
+  if (std::ranges::none_of(options, [](const Option& option) { return option.plan.has_value(); })) {
     return {"No option fits"};
+  }
   const Option& fastest = *std::ranges::max_element(options, {}, &Option::tokens_per_second);
   if (!fastest.hours) return {"No option is recommended", "The speed of these devices is not known."};
   return {fmt::format("No option finishes within {:g} hours", comparison.market.deadline_hours.value_or(0)),

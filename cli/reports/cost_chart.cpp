@@ -119,6 +119,7 @@ std::string cost_chart(const Comparison& comparison) {
   }
   std::string labels;
   std::vector<Box> taken;
+  taken.reserve(dots.size());
   for (const Dot& dot : dots) taken.push_back({x(dot.hours) - 4, y(dot.cost), 8});
   for (const Dot& dot : dots) {
     const Spread hours = spread_of(dot.hours);

@@ -26,8 +26,9 @@ std::string when(const Report& report, const DataReport& data) {
     if (!failure->sample) return line("{}, whichever samples that step has", at);
     const Dataset& dataset = *report.scenario.data;
     const Row& row = (data.failing ? dataset.train : dataset.eval).rows[*failure->sample];
-    if (!data.failing)
+    if (!data.failing) {
       return line("{}, on rank {}, for the evaluation sample in {}", at, failure->rank, place_of(row, dataset));
+    }
     return line("{}, on rank {}, for the sample in {}, which has {} tokens", at, failure->rank, place_of(row, dataset),
                 longest_in(*data.failing));
   }

@@ -61,8 +61,9 @@ std::string settings(const Reach& reach, const Scenario& given) {
     return line("  at {} tokens{}: {}", grouped(job.cutoff), remark, in_short(job));
   };
   std::string text = line("Settings for {}{}:", in_words(reach.method), pins_in_words(*reach.longest));
-  if (reach.starter && reach.starter->scenario.job.cutoff < longest.job.cutoff)
+  if (reach.starter && reach.starter->scenario.job.cutoff < longest.job.cutoff) {
     text += at(reach.starter->scenario.job, "");
+  }
   return text +
          at(longest.job, longest.job.cutoff == longest.model.context_length ? ", the model's whole context" : "");
 }

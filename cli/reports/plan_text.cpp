@@ -139,8 +139,9 @@ std::string changes_as_text(const Planning& planning) {
                               : "Its settings need no change; start it with the plan's launch.sh.\n";
   std::string text = diff.empty() ? unchanged : line("Plan: {}", in_short(job)) + diff;
   if (!best.packages.empty()) text += line("It needs these installed: {}", fmt::join(best.packages, ", "));
-  if (job.cutoff >= planning.given.job.cutoff || job.packs != planning.given.job.packs)
+  if (job.cutoff >= planning.given.job.cutoff || job.packs != planning.given.job.packs) {
     return crashes + text + trade_offs_as_text(planning);
+  }
   text += "Nothing fits at full length, so longer samples are cut.\n";
   if (planning.given.data) text += longest_samples_as_text(*planning.given.data, job.cutoff);
   if (const Count longer = planning.plans.back().report.scenario.job.cutoff; longer > job.cutoff) {
@@ -159,8 +160,9 @@ std::string plans_as_text(const Planning& planning, const std::vector<std::strin
   if (planning.plans.size() > 1) text += "\nThese fit too:\n";
   for (std::size_t i = 1; i < planning.plans.size(); ++i) text += as_alternative(planning.plans[i], best);
   text += '\n' + more_devices(planning);
-  if (written.empty())
+  if (written.empty()) {
     return text + "hint: --out DIR writes the files that run this plan; --keep KEY leaves a setting as it is\n";
+  }
   text += line("Wrote {}", fmt::join(written, ", "));
   for (const std::string& key : best.sources.trainer->keys_to_add(best.sources)) {
     text += line("hint: set {} in train.yaml before you launch it", key);

@@ -37,6 +37,7 @@ std::string prospects(const Planning& planning) {
   std::string text = "\nWhat --allow would give, at full length:\n";
   for (const auto& [allowances, outline] : planning.prospects) {
     std::vector<std::string_view> names;
+    names.reserve(allowances.size());
     for (const Allowance allowance : allowances) names.push_back(name_of(allowance));
     const std::string option = fmt::format("--allow {}", fmt::join(names, ","));
     if (!outline) {

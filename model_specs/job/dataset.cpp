@@ -98,8 +98,9 @@ class Origins {
     if (comment.starts_with(kFile)) {
       const std::string name(trimmed(comment.substr(kFile.size())));
       const bool has_room = dataset.files.size() <= std::numeric_limits<std::uint16_t>::max();
-      if (has_room && !name.empty() && indices_.try_emplace(name, dataset.files.size()).second)
+      if (has_room && !name.empty() && indices_.try_emplace(name, dataset.files.size()).second) {
         dataset.files.push_back(name);
+      }
       file_ = indices_.contains(name) ? indices_.at(name) : 0;
       next_ = 1;
     }

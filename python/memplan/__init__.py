@@ -17,7 +17,18 @@ from memplan import _native
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-from memplan.types import Comparison, Config, Diagnosis, Exploration, SetUp, JobOptions, JobSettings, Path, Planning, Report
+from memplan.types import (
+    Comparison,
+    Config,
+    Diagnosis,
+    Exploration,
+    JobOptions,
+    JobSettings,
+    Path,
+    Planning,
+    Report,
+    SetUp,
+)
 
 __all__ = ["InputError", "check", "compare", "diagnose", "explore", "plan"]
 
@@ -109,14 +120,18 @@ def compare(
     **options: Unpack[JobOptions],
 ) -> Comparison:
     """The best plans on these devices, or on the whole catalog, with the cheapest or else the fastest first."""
-        market = {"total_tokens": total_tokens, "deadline": deadline, "price": price}
+    market = {"total_tokens": total_tokens, "deadline": deadline, "price": price}
     found = _call("compare", config, device=device, devices=devices, keep=keep, allow=allow, **market, **options)
-
-return cast(Comparison, found)
+    return cast(Comparison, found)
 
 
 def diagnose(
-    log: Path, config: Config | None = None, *, device: Path | None = None, devices: int | None = None, **options: Unpack[JobSettings]
+    log: Path,
+    config: Config | None = None,
+    *,
+    device: Path | None = None,
+    devices: int | None = None,
+    **options: Unpack[JobSettings],
 ) -> Diagnosis:
     """The cause of a failed run, from the file of its output. A config adds the tensor, the length and a fix."""
     if isinstance(config, Mapping):

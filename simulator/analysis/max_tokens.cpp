@@ -157,8 +157,9 @@ class Search {
     const std::vector<Workload> all = workloads_up_to(tokens);
     const Workload& unmasked = all[workload % all.size()];
     if (is_worse_a_little_shorter(scenario_, tokens) ||
-        std::ranges::count(worst_workloads(scenario_, tokens), unmasked) > 0)
+        std::ranges::count(worst_workloads(scenario_, tokens), unmasked) > 0) {
       return false;
+    }
     const RoughNeed worst = rough_need(*pair, all[index % all.size()]);
     const RoughNeed other = rough_need(*pair, unmasked);
     return std::abs(worst.most_on_device() - point.device) * kTrustedParts <= point.device &&

@@ -57,8 +57,9 @@ std::optional<ShallowPair> shallow_pair(const Scenario& scenario) {
   const bool names_a_layer = std::ranges::any_of(scenario.job.lora.targets, [](const std::string& name) {
     return name.find('.') != std::string::npos && name.find_first_of("0123456789") != std::string::npos;
   });
-  if (2 * fewest + period >= model.depth() || !has_like_reference || names_a_layer || scenario.job.megatron())
+  if (2 * fewest + period >= model.depth() || !has_like_reference || names_a_layer || scenario.job.megatron()) {
     return std::nullopt;
+  }
   return ShallowPair{with_layers(scenario, fewest), with_layers(scenario, fewest + period), periods - 1};
 }
 

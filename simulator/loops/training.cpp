@@ -103,9 +103,10 @@ class TrainingLoop {
   }
 
   void end_pass() const {
-    if (times_ > 0)
+    if (times_ > 0) {
       runtime().recording.step.push_back(
           {runtime().work, static_cast<double>(times_), phase_ != Phase::optimizer_step});
+    }
   }
 
   // All of a step's batches go to the device before the first is used.

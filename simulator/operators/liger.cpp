@@ -142,8 +142,9 @@ Tensor liger_cross_entropy(Operand logits) {
 // Mirrors ops/fused_linear_cross_entropy.py, fused_linear_cross_entropy_forward.
 Tensor liger_linear_cross_entropy(const Tensor& hidden, const Tensor& weight) {
   constexpr const char* kOp = kLigerLoss;
-  if (runtime().device.platform == Platform::ascend && runtime().behaviour.liger_has_ascend_loss)
+  if (runtime().device.platform == Platform::ascend && runtime().behaviour.liger_has_ascend_loss) {
     return ascend_liger_loss(hidden, weight);
+  }
   const Count vocabulary = weight.size(0);
   const Count width = weight.size(1);
   const Count rows = hidden.numel() / width;

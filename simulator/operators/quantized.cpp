@@ -94,7 +94,7 @@ Tensor QuantizedWeight::dequantize() const {
   runtime().spend(&Work::dequantized_weights, shape.numel());
   if (format->method == Method::gptq && runtime().behaviour.gptq_unpacks_in_steps) {
     // A shift to int32, a cast to int8, a mask and a subtraction, each of which writes all weights and is read again.
-    runtime().spend(&Work::memory_bytes, 2 * (4 + 1 + 1 + 1) * shape.numel());
+    runtime().spend(&Work::memory_bytes, shape.numel() * 2 * (4 + 1 + 1 + 1));
   }
   const Tensor wide_scales = empty("dequantize", Shape{format->quantizes_scales ? scales() : 0}, DType::fp32);
   return empty("dequantize", shape, format->is_bitsandbytes() ? dtype : DType::fp16);

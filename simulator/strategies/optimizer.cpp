@@ -85,9 +85,10 @@ void Optimizer::add_bitsandbytes_state(const Tensor& tensor) {
   for (const char* moment : {"exp_avg", "exp_avg_sq"}) {
     state_.push_back(buffer_of_copies(moment, Role::optimizer, tensor.copies(), tensor.numel_of_copies(),
                                       is_8_bit ? DType::int8 : DType::fp32, is_paged ? Place::host : Place::device));
-    if (is_8_bit)
+    if (is_8_bit) {
       state_.push_back(
           buffer("absmax", Role::optimizer, tensor.copies() * ceil_div(numel, kValuesPerScale), DType::fp32));
+    }
   }
 }
 

@@ -12,8 +12,9 @@ Bytes growth_since(std::size_t first_event) {
   Bytes growth = 0;
   for (std::size_t i = first_event; i < events.size(); ++i) {
     const Event& event = events[i];
-    if (event.place == Place::device && event.sign() != 0 && !runtime().recording.is_workspace(event))
+    if (event.place == Place::device && event.sign() != 0 && !runtime().recording.is_workspace(event)) {
       growth += event.sign() * round_up(event.bytes, 512);
+    }
   }
   return growth;
 }

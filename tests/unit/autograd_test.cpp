@@ -15,8 +15,9 @@ constexpr Bytes kMatrix = Bytes{64} * 64 * 4;
 struct OnDevice {
   Bytes live() const {
     Bytes total = 0;
-    for (const Event& event : recording.events)
+    for (const Event& event : recording.events) {
       total += event.sign() == 0 || recording.is_workspace(event) ? 0 : event.sign() * event.bytes;
+    }
     return total;
   }
 

@@ -35,8 +35,9 @@ std::string requirements(const Sources& sources, const Scenario& scenario) {
   std::string text = "# The versions that this plan holds for. Others can need more memory.\n";
   for (const std::string& library : libraries) {
     if (library == "flash-attn") text += "# Install this one after torch, with --no-build-isolation.\n";
-    if (library == "triton-ascend")
+    if (library == "triton-ascend") {
       text += "# Install this one in place of triton, as Liger's README says for Ascend.\n";
+    }
     text += pin(library, sources.stack);
   }
   return text;

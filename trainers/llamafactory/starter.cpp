@@ -71,8 +71,9 @@ Sources starter_for(Sources sources, TuningMethod method, const Host& host) {
   }
   fill_in("dataset", demo_data_for(own.text("stage", "sft")));
   // The installed package has no data folder. LLaMA-Factory's own tests read the same data from the Hub.
-  if (!own.has("dataset") && !host.exists("data/dataset_info.json"))
+  if (!own.has("dataset") && !host.exists("data/dataset_info.json")) {
     fill_in("dataset_dir", "REMOTE:llamafactory/demo_data");
+  }
   const std::string name =
       std::filesystem::path(path).filename().empty() ? model.name : std::filesystem::path(path).filename().string();
   fill_in("template", template_for(name, model, Release(sources.stack)));

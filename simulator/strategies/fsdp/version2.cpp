@@ -146,8 +146,9 @@ class Fsdp2 final : public FsdpEngine {
                                        parameter.tensor.has_data() ? 0 : parameter.numel_of_one(), dtype);
     // Rank 0 pads each short or empty chunk before it scatters (tensor/placement_types.py, Shard._shard_tensor).
     std::vector<Tensor> padded(short_chunks);
-    for (Tensor& chunk : padded)
+    for (Tensor& chunk : padded) {
       chunk = temporary_for(parameter, "pad", Role::weights, numel / parameter.copies(), dtype);
+    }
     const Tensor shard = buffer_for(parameter, "shard", Role::weights, numel, dtype);
     padded.clear();
     largest_gather_ = std::max(largest_gather_, parameter.numel_of_one());

@@ -32,8 +32,10 @@ Coordinator::Coordinator(const TunedModel& model, const DeepSpeed& config, Shard
   Count total = 0;
   for (Parameter* parameter : model.all()) {
     const Count numel = parameter->numel();
-    if (parameter->numel_of_one() > config.persistence_threshold || total + numel > config.model_persistence_threshold)
+    if (parameter->numel_of_one() > config.persistence_threshold ||
+        total + numel > config.model_persistence_threshold) {
       continue;
+    }
     state(*parameter).persists = true;
     persistent_.push_back(parameter);
     total += numel;

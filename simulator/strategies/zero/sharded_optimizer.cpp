@@ -118,8 +118,9 @@ void ShardedOptimizer::step() {
   const bool is_on_device = !config_.optimizer_offload;
   for (const SubGroup& sub_group : sub_groups_) {
     for (const Parameter* parameter : sub_group.parameters) {  // for the norm
-      if (is_on_device)
+      if (is_on_device) {
         converted(shards_.shard_numel(*parameter) / parameter->copies(), sub_group.dtype, DType::fp64, Role::gradients);
+      }
     }
   }
   for (const SubGroup& sub_group : sub_groups_) {
