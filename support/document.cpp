@@ -4,7 +4,9 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -151,8 +153,8 @@ Document::Document(Json root, std::string source)
 
 Document Document::read(const Host& host, const std::string& path) {
   const std::unique_ptr<std::istream> file = open_file(host, path);
-  std::string text(kLargestFile + 1, '\0');
-  text.resize(file->read(text.data(), static_cast<std::streamsize>(text.size())).gcount());
+  const auto buffer = std::make_unique_for_overwrite<std::array<char, kLargestFile + 1>>();
+  const std::string text(buffer->data(), file->read(buffer->data(), std::ssize(*buffer)).gcount());
   if (std::ssize(text) > kLargestFile) throw InputError(path + ": larger than the limit of 1 MiB; is it a config?");
   return lowercase(path).ends_with(".json") ? parse_json(text, path) : parse_yaml(text, path);
 }

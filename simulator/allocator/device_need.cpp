@@ -27,10 +27,6 @@ struct Shares {
   double of_idle_cache = assumed("waste_of_idle_cache");
 };
 
-bool follows_batch(Role role) {
-  return role == Role::checkpoints || role == Role::activations || role == Role::logits || role == Role::workspace;
-}
-
 bool outlives_pass(Role role) { return !follows_batch(role) && role != Role::gathered_weights; }
 
 // What the allocator holds at one point of the run.

@@ -49,9 +49,15 @@ void warn_of_linear_attention_fallback(Bytes saved, Report& report) {
 
 bool is_timed(const Scenario& scenario) { return !scenario.job.is<Chat>() && scenario.cluster.device.rates.are_known; }
 
+// A rank then builds only a part of the model.
+bool is_cut_up(const Job& job) {
+  return job.megatron() != nullptr || (job.deepspeed() != nullptr && job.deepspeed()->tensor_ranks > 1);
+}
+
 // What the replays find that the report does not show as it is.
 struct Replayed {
   KnownLength known;
+  ParameterCounts parameters;
   std::optional<std::pair<FailedRequest, Workload>> first_failure;
 };
 
@@ -60,10 +66,11 @@ Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workl
   Replayed replayed{{.is_worst_batch = !scenario.tokens && !scenario.data}};
   KnownLength& known = replayed.known;
   for (const Workload& workload : workloads) {
-    const Recording recording = record_training(scenario, workload);
+    Recording recording = record_training(scenario, workload);
     if (is_timed(scenario) && !scenario.job.megatron() && workload == timed_workload(scenario)) {
       report.speed = estimate_speed(recording.step, scenario);
     }
+    replayed.parameters = recording.parameters;
     known.tokens = scenario.data ? workload.train.length : scenario.longest_sample();
     const LifetimeGraph lifetimes(recording);
     const TensorTotals tensors = lifetimes.totals();
@@ -78,7 +85,10 @@ Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workl
     add_rank({workload.rank, use.allocated, use.reserved, use.phase, lifetimes.bytes_by_role_at(use.peak_storage),
               workload, tensors.resident, use.peak_storage},
              report);
-    if (need > known.need) known.fullest_rank = workload.rank;
+    if (need > known.need && (!known.recording || workload.rank != known.fullest_rank)) {
+      known.fullest_rank = workload.rank;
+      known.recording.emplace(scenario, workload, std::move(recording));
+    }
     known.need = std::max(known.need, need);
   }
   known.resident = report.peak.resident;
@@ -125,20 +135,20 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
   if (scenario.data) run.emplace(scenario);
   report.tokens_searched = scenario.longest_useful();
   Replayed replayed;
+  std::optional<ParameterCounts> counts;
   std::optional<Aim> aim;
   std::optional<Bytes> faster_peak;
   run_all({[&] { replayed = replay_all(scenario, run ? run->heaviest() : workloads_of(scenario), report); },
            [&] {
-             const ParameterCounts counts = count_parameters(scenario);
-             report.total_parameters = counts.total;
-             report.trainable_parameters = counts.trainable;
+             if (is_cut_up(scenario.job)) counts = count_parameters(scenario);
              aim = aim_at_max_tokens(scenario, report.tokens_searched);
-             if (aim && thread_count() > 1 && aim->tokens != scenario.longest_sample()) measure_at(*aim, scenario);
              if (lacks_linear_attention_kernels(scenario)) faster_peak = peak_with_linear_attention_kernels(scenario);
            }});
+  report.total_parameters = counts.value_or(replayed.parameters).total;
+  report.trainable_parameters = counts.value_or(replayed.parameters).trainable;
 
   run_all({[&] {
-             report.max_tokens = find_max_tokens(scenario, report.tokens_searched, replayed.known, aim);
+             report.max_tokens = find_max_tokens(scenario, report.tokens_searched, std::move(replayed.known), aim);
              if (run && report.max_tokens < scenario.job.cutoff) {
                report.max_tokens = longest_fitting_run(scenario, report.max_tokens);
              }

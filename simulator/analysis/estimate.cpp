@@ -43,7 +43,7 @@ struct Sample {
 
 Sample sample(const Scenario& scenario) {
   const Recording recording = record_training(scenario, timed_workload(scenario));
-  Sample found{.step = recording.step, .trainable_parameters = recording.trainable_parameters};
+  Sample found{.step = recording.step, .trainable_parameters = recording.parameters.trainable};
   const bool can_hold = scenario.job.deepspeed() && scenario.job.tuning == Tuning::lora;
   LifetimeGraph(recording).for_each_cut([&](const LiveCut& cut) {
     const auto sum = [&](auto... roles) { return (cut.by_role[static_cast<std::size_t>(roles)] + ...); };

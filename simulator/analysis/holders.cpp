@@ -84,6 +84,16 @@ bool holds_weights(Holder holder) {
   return holder == Holder::parameters || holder == Holder::zero_shards || holder == Holder::fsdp_shards;
 }
 
+// The peak often comes as a backward pass begins, and the rest of that pass is the larger part of a micro-step.
+class ProfilerOfPeak final : public HeapProfiler {
+ public:
+  using HeapProfiler::HeapProfiler;
+
+  void before_backward(const Node& /*node*/) override {
+    if (snapshot()) throw SeenEnough();
+  }
+};
+
 // The storages that have the same holders.
 struct Share {
   Bytes bytes = 0;
@@ -193,7 +203,7 @@ class HeapDescriber {
 }  // namespace
 
 std::vector<PeakHolder> find_holders(const Scenario& scenario, const Workload& workload, StorageId peak) {
-  HeapProfiler profiler(peak);
+  ProfilerOfPeak profiler(peak);
   const auto should_continue = [&](const Recording&) { return !profiler.snapshot(); };
   std::vector<std::string> module_names =
       record_training(scenario, workload,

@@ -51,23 +51,16 @@ struct Point {
   bool fits = true;
 };
 
-Measured measure_workload(const Scenario& scenario, const Workload& workload) {
-  const Cluster& cluster = scenario.cluster;
-  const Recording recording = record_training(scenario, workload);
-  const Bytes need = device_need(recording, cluster.allocator);
-  const HostUse host = replay_on_host(recording, scenario);
-  return {workload, need, host.peak, holds(host, cluster) && fits_device(recording, need, cluster)};
-}
-
 class Search {
  public:
-  Search(const Scenario& scenario, const KnownLength& known, const std::optional<Aim>& aim, bool is_coarse)
+  Search(const Scenario& scenario, KnownLength known, const std::optional<Aim>& aim, bool is_coarse)
       : scenario_(scenario),
         aim_(aim),
         is_coarse_(is_coarse),
         fullest_rank_(known.fullest_rank),
         origin_{0, known.resident, known.host <= room_on_host(scenario.cluster) ? known.host : 0},
-        known_{known.tokens, known.need, known.host, known.fits} {}
+        known_{known.tokens, known.need, known.host, known.fits},
+        recording_(std::move(known.recording)) {}
 
   // No batch of up to this many tokens needs more than one of these. The likeliest to bind comes first.
   std::vector<Workload> workloads_up_to(Count tokens) const {
@@ -169,16 +162,27 @@ class Search {
   bool is_fullest(const Workload& workload) const { return workload.rank == fullest_rank_; }
 
   // A very short length has fewer workloads than the others. A failure that ends the search needs no figures.
-  Point measure(std::size_t workload, Count tokens, bool failure_ends_search) const {
+  Point measure(std::size_t workload, Count tokens, bool failure_ends_search) {
     const std::vector<Workload> all = workloads_up_to(tokens);
     const Workload& wanted = all[workload % all.size()];
-    const bool is_known = aim_ && aim_->measured && aim_->measured->workload == wanted;
-    if (failure_ends_search && !is_known) {
+    if (const Recording* resized = recording_ ? recording_->resized_to(wanted) : nullptr)
+      return judge(*resized, tokens);
+    recording_.reset();
+    if (failure_ends_search) {
       const Trial trial = try_workload(scenario_, wanted);
       return {tokens, trial.need, trial.host, trial.fits};
     }
-    const Measured found = is_known ? *aim_->measured : measure_workload(scenario_, wanted);
-    return {tokens, found.device, found.host, found.fits};
+    Recording recording = record_training(scenario_, wanted);
+    const Point point = judge(recording, tokens);
+    recording_.emplace(scenario_, wanted, std::move(recording));
+    return point;
+  }
+
+  Point judge(const Recording& recording, Count tokens) const {
+    const Cluster& cluster = scenario_.cluster;
+    const Bytes need = device_need(recording, cluster.allocator);
+    const HostUse host = replay_on_host(recording, scenario_);
+    return {tokens, need, host.peak, holds(host, cluster) && fits_device(recording, need, cluster)};
   }
 
   // Where the line through two points fills the card or the host.
@@ -197,7 +201,8 @@ class Search {
   Count fullest_rank_;
   Point origin_;
   Point known_;
-  std::pair<std::size_t, Point> fitted_;  // the last workload to have fitted
+  std::optional<ResizableRecording> recording_;  // the last of the whole model
+  std::pair<std::size_t, Point> fitted_;         // the last workload to have fitted
 };
 
 }  // namespace
@@ -235,17 +240,13 @@ std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit) {
   return aim;
 }
 
-void measure_at(Aim& aim, const Scenario& scenario) {
-  aim.measured = measure_workload(scenario, Search(scenario, {}, aim, false).workloads_up_to(aim.tokens).front());
-}
-
-Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim,
+Count find_max_tokens(const Scenario& scenario, Count limit, KnownLength known, const std::optional<Aim>& aim,
                       bool is_coarse) {
   const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario, known.tokens);
   const Count low = known.fits && covers_shorter ? known.tokens : 0;
   // A dataset's batch may fail for its evaluation, and so tells nothing of its own length.
   Count high = known.fits || scenario.data ? limit : std::min(limit, round_length(known.tokens - 1));
-  Search search(scenario, known, aim, is_coarse);
+  Search search(scenario, std::move(known), aim, is_coarse);
   const std::size_t workloads = search.workloads_up_to(limit).size();
   // It ends once every workload has fitted at the same length.
   for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "model_specs/job/scenario.hpp"
-#include "simulator/data/workload.hpp"
+#include "simulator/analysis/resizing.hpp"
 
 namespace memplan {
 
@@ -16,35 +16,24 @@ struct KnownLength {
   Count fullest_rank = 0;
   bool fits = true;
   bool is_worst_batch = true;
+  std::optional<ResizableRecording> recording;  // of the workload that needs the most
 };
 
 // The next length at or below `tokens` that the search tries. They are at most 0.4% apart, or 8 tokens.
 Count round_length(Count tokens);
 
-// What one workload takes of the whole model.
-struct Measured {
-  Workload workload;
-  Bytes device = 0;
-  Bytes host = 0;
-  bool fits = true;
-};
-
 // Where the device is expected to be full, by the model's first layers.
 struct Aim {
   Count tokens = 0;
   double bytes_per_token = 0;  // there
-  std::optional<Measured> measured;
 };
 
 // Empty for a model that has no ShallowPair.
 std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit);
 
-// Takes the search's first step, which need not wait for a KnownLength.
-void measure_at(Aim& aim, const Scenario& scenario);
-
 // The longest samples, up to `limit`, whose worst batch fits; 0 if none does. Every shorter batch needs no more.
 // A coarse search may stop up to 1.6% short.
-Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim,
+Count find_max_tokens(const Scenario& scenario, Count limit, KnownLength known, const std::optional<Aim>& aim,
                       bool is_coarse = false);
 
 }  // namespace memplan

@@ -36,7 +36,7 @@ struct HeapSnapshot {
 };
 
 // Follows a run's tensors, and takes a snapshot just after one storage has been allocated.
-class HeapProfiler final : public Observer {
+class HeapProfiler : public Observer {
  public:
   explicit HeapProfiler(StorageId moment) : moment_(moment) {}
 

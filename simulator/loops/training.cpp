@@ -68,7 +68,7 @@ class TrainingLoop {
       }
     }
     engine_ = make_engine(model_, scenario, workload.rank);
-    runtime().recording.trainable_parameters = numel_of(model_.trainable());
+    runtime().recording.parameters = model_.counts();
   }
 
   void train() {
@@ -177,6 +177,7 @@ class Prefill {
   Prefill(const Scenario& scenario, const Workload& workload)
       : model_(scenario), predictor_(make_predictor(model_, scenario.job, 1)) {
     Runtime& state = runtime();
+    state.recording.parameters = model_.counts();
     state.training = state.grad_enabled = false;
     state.enter(Phase::forward);
     Batch batch = make_batch(workload.train, scenario);
@@ -211,7 +212,7 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
   Recording recording{.keeps_origins = options.keeps_origins, .keeps_events = options.keeps_events};
   if (options.keeps_events) recording.events.reserve(kEventsPerLayer * scenario.model.depth());
   std::size_t end = 0;  // what is freed as the Trainer is taken down is no part of the run
-  {
+  try {
     Runtime state(recording, scenario.cluster.device, scenario.stack.behaviour);
     state.observer = options.observer;
     state.ranks_per_node = scenario.cluster.ranks_per_node();
@@ -226,6 +227,8 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
       trainer.emplace(scenario, workload, options).train();
     }
     end = recording.events.size();
+  } catch (const Observer::SeenEnough&) {
+    end = 0;
   }
   recording.events.resize(end);
   return recording;
@@ -236,8 +239,7 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
 ParameterCounts count_parameters(const Scenario& scenario) {
   Recording unused;
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
-  const TunedModel whole(scenario, scenario.model, scenario.job);
-  return {whole.total_parameters(), numel_of(whole.trainable())};
+  return TunedModel(scenario, scenario.model, scenario.job).counts();
 }
 
 }  // namespace memplan

@@ -27,11 +27,6 @@ Count distinct_micro_steps(const Job& job);
 // Runs the Trainer: set-up, three optimizer steps with an evaluation after the second, and a save. Or runs a chat.
 Recording record_training(const Scenario& scenario, const Workload& workload, const RecordingOptions& options = {});
 
-struct ParameterCounts {
-  Count total = 0;
-  Count trainable = 0;
-};
-
 // Of the whole model, however it is spread.
 ParameterCounts count_parameters(const Scenario& scenario);
 

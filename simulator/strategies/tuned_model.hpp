@@ -38,7 +38,7 @@ class TunedModel {
   const Parameters& all() const { return all_; }
   const Parameters& trainable() const { return trainable_; }
   const Parameters& saved() const { return has_adapters() ? trainable_ : all_; }
-  Count total_parameters() const { return total_parameters_; }  // before any are packed
+  ParameterCounts counts() const { return {total_parameters_, numel_of(trainable_)}; }  // before any are packed
   bool has_adapters() const { return peft_model_.has_value(); }
   bool has_value_head() const { return value_head_ != nullptr; }
   std::vector<Parameters> optimizer_groups() const;  // none is empty

@@ -13,6 +13,9 @@ using Inputs = std::initializer_list<std::reference_wrapper<const Tensor>>;
 // It is set before the first tensor is made, and must not make, keep or drop a tensor itself.
 class Observer {
  public:
+  // Thrown from `before_backward`, it ends the run there. The other calls may come from destructors.
+  struct SeenEnough {};
+
   virtual ~Observer() = default;
 
   virtual void on_phase(Phase /*phase*/) {}

@@ -32,6 +32,10 @@ enum class Role : std::uint8_t {
 };
 inline constexpr std::size_t kRoleCount = 9;
 
+constexpr bool follows_batch(Role role) {
+  return role == Role::checkpoints || role == Role::activations || role == Role::logits || role == Role::workspace;
+}
+
 constexpr std::string_view name_of(Phase phase) {
   constexpr std::array<std::string_view, kPhaseCount> kNames = {"setup",          "forward", "backward",
                                                                 "optimizer_step", "eval",    "save"};
@@ -72,6 +76,7 @@ struct Event {
 
   // What it does to a sum of live bytes.
   int sign() const { return kind == Kind::allocate ? 1 : kind <= Kind::free_after_stream ? -1 : 0; }
+  bool operator==(const Event& other) const = default;
 };
 
 // Who made a storage.
@@ -87,6 +92,11 @@ struct Origin {
 // A module's name with `*` for each index, which the same module of every layer then shares.
 std::string without_indices(const std::string& module);
 
+struct ParameterCounts {
+  Count total = 0;
+  Count trainable = 0;
+};
+
 // The tensor lifetimes of one rank, in program order.
 struct Recording {
   std::vector<Event> events;
@@ -94,7 +104,7 @@ struct Recording {
   Bytes host_bytes_of_saver = 0;   // what rank 0 alone adds on the host while it saves
   Bytes host_bytes_of_loader = 0;  // and what one rank of each node adds while it loads
   StepWork step;
-  Count trainable_parameters = 0;  // of this rank's part of the model
+  ParameterCounts parameters;  // of this rank's part of the model
 
   // Only failures and pictures need names.
   bool keeps_origins = false;
