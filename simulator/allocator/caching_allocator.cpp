@@ -65,7 +65,7 @@ void CachingAllocator::complete_frees(std::size_t deferred_so_far) {
   }
 }
 
-void CachingAllocator::empty_cache() {
+[[gnu::noinline]] void CachingAllocator::empty_cache() {
   complete_frees(frees_deferred());
   for (const Pool& pool : pools_) {
     for (const FreeList::Entry& cached : pool.free.all()) {
@@ -109,7 +109,7 @@ CachingAllocator::BlockId CachingAllocator::take_cached(std::uint16_t pool, Byte
   return taken.id;
 }
 
-CachingAllocator::BlockId CachingAllocator::take_from_driver(std::uint16_t pool, Bytes size) {
+[[gnu::noinline]] CachingAllocator::BlockId CachingAllocator::take_from_driver(std::uint16_t pool, Bytes size) {
   if (settings_.expandable_segments) return grow_expandable(pool, size);
   const Bytes segment = segment_size(size);
   if (reserved_ + segment > capacity_) return kNone;
@@ -128,7 +128,7 @@ CachingAllocator::BlockId CachingAllocator::align(BlockId id, Bytes size) {
 }
 
 // Under max_split_size: releases one unsplittable block that is large enough, or else the largest until they add up.
-bool CachingAllocator::release_oversize(std::uint16_t pool, Bytes size) {
+[[gnu::noinline]] bool CachingAllocator::release_oversize(std::uint16_t pool, Bytes size) {
   if (settings_.expandable_segments) return false;
   const Bytes wanted = std::max(size, settings_.max_split_size);
   const auto release = [&](BlockId id) {
@@ -217,7 +217,7 @@ void CachingAllocator::unmap_pages(BlockId id) {
 
 // ---- Blocks ----
 
-CachingAllocator::BlockId CachingAllocator::create(const Block& block) {
+inline CachingAllocator::BlockId CachingAllocator::create(const Block& block) {
   if (retired_.empty()) {
     blocks_.push_back(block);
     return static_cast<BlockId>(blocks_.size() - 1);

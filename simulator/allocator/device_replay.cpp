@@ -13,7 +13,8 @@ constexpr Bytes kLeftFreeByWarmUp = from_gib(1.2);
 
 }  // namespace
 
-const DeviceUse& DeviceReplay::advance(const Recording& recording, std::size_t end) {
+// The usual request is a few dozen instructions in a dozen functions, so all but the rare paths are inlined.
+[[gnu::flatten]] const DeviceUse& DeviceReplay::advance(const Recording& recording, std::size_t end) {
   blocks_.resize(recording.roles.size());
   for (; position_ < end && !use_.failure; ++position_) {
     if (const Event& event = recording.events[position_]; event.place == Place::device) apply(event);
@@ -37,7 +38,7 @@ void DeviceReplay::apply(const Event& event) {
   }
 }
 
-void DeviceReplay::apply_to_each_block(Event event) {
+[[gnu::noinline]] void DeviceReplay::apply_to_each_block(Event event) {
   const bool allocates = event.kind == Event::Kind::allocate;
   std::vector<CachingAllocator::BlockId>& blocks = bundles_[event.id];
   blocks.resize(event.blocks);
@@ -67,7 +68,7 @@ void DeviceReplay::allocate(const Event& event) {
   use_.peak_storage = event.id;
 }
 
-void DeviceReplay::pass_stream_event() {
+[[gnu::noinline]] void DeviceReplay::pass_stream_event() {
   static const auto kEventsAhead = static_cast<std::size_t>(assumed("stream_events_ahead"));
   deferred_at_events_.push_back(allocator_.frees_deferred());
   if (deferred_at_events_.size() <= kEventsAhead) return;
@@ -75,7 +76,7 @@ void DeviceReplay::pass_stream_event() {
   deferred_at_events_.pop_front();
 }
 
-void DeviceReplay::warm_up(Bytes bytes) {
+[[gnu::noinline]] void DeviceReplay::warm_up(Bytes bytes) {
   if (bytes <= 0) return;
   if (const auto block = allocator_.allocate(bytes)) allocator_.free(*block);
 }

@@ -27,11 +27,11 @@ class FreeList {
     }
   };
 
-  void insert(const Entry& entry) {
+  [[gnu::always_inline]] void insert(const Entry entry) {
     const int index = bin_of(entry.size);
     std::vector<Entry>& bin = bins_[index];
     occupied_ |= std::uint64_t{1} << index;
-    if (is_in_overflow(entry)) return insert_into_overflow(entry);
+    if (is_in_overflow(entry)) return insert_into_overflow({entry.size, entry.address, entry.id});
     bin.emplace_back();
     std::size_t at = bin.size() - 1;
     for (; at > 0 && bin[at - 1] < entry; --at) bin[at] = bin[at - 1];

@@ -34,15 +34,17 @@ Tensor allocate(const char* op, const Layout& layout, DType dtype, Place place, 
   if (bytes == 0) return without_storage(layout, dtype);
   Runtime& state = runtime();
   Recording& recording = state.recording;
-  const Event event{bytes, static_cast<StorageId>(recording.roles.size()), Event::Kind::allocate, place, state.stream,
-                    blocks};
-  recording.events.push_back(event);
+  // Made twice, since a copy of what was just written field by field would stall the processor.
+  const auto allocation = [&, id = static_cast<StorageId>(recording.roles.size()), stream = state.stream] {
+    return Event{bytes, id, Event::Kind::allocate, place, stream, blocks};
+  };
+  recording.events.emplace_back() = allocation();
   recording.roles.push_back(role);
   if (place == Place::device) {  // one kernel writes it, and another reads it
     state.spend(&Work::launches, role != Role::workspace ? blocks : 0);
     state.spend(state.traffic_of(bytes), 2 * bytes);
   }
-  auto* storage = new Storage{.allocation = event, .op = op};
+  auto* storage = new Storage{.allocation = allocation(), .op = op};
   Tensor tensor = handle(layout, dtype, Ref(storage));
   if (recording.keeps_origins || state.observer != nullptr) tell_origin(*storage, layout.sizes, dtype);
   return tensor;
