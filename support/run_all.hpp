@@ -8,8 +8,8 @@ namespace memplan {
 using Task = std::function<void()>;
 
 // Runs the tasks side by side, the first on this thread, and returns once all have ended. Where threads are not
-// allowed, it runs them in order, so no task may wait for another. If several throw, the first in the list is thrown
-// on.
+// allowed, it runs them in order, so a task may wait only for one before it. If several throw, the first in the list is
+// thrown on.
 void run_all(const std::vector<Task>& tasks);
 
 // Calls `task` with each index below `count`, on as many threads as are allowed. Those threads are shared out among the

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <future>
+#include <utility>
 
 #include "simulator/allocator/caching_allocator.hpp"
 #include "simulator/analysis/dataset_run.hpp"
@@ -134,35 +136,33 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
   std::optional<DatasetRun> run;
   if (scenario.data) run.emplace(scenario);
   report.tokens_searched = scenario.longest_useful();
-  Replayed replayed;
-  std::optional<ParameterCounts> counts;
-  std::optional<Aim> aim;
+  // Two tasks that last, since a thread that starts late may wait milliseconds for a core of its own.
+  std::promise<KnownLength> promised;
+  std::future<KnownLength> known = promised.get_future();
+  const auto judge_and_explain = [&] {
+    std::promise<KnownLength> owned = std::move(promised);  // An error breaks it, which ends the other task's wait.
+    Replayed replayed = replay_all(scenario, run ? run->heaviest() : workloads_of(scenario), report);
+    owned.set_value(std::move(replayed.known));
+    const ParameterCounts counts = is_cut_up(scenario.job) ? count_parameters(scenario) : replayed.parameters;
+    report.total_parameters = counts.total;
+    report.trainable_parameters = counts.trainable;
+    if (is_timed(scenario) && !report.speed) report.speed = simulate_speed(scenario);
+    if (const auto& first = replayed.first_failure) {
+      report.failure = describe_failure(first->first, scenario, first->second);
+    }
+    if (options.finds_holders) report.peak.holders = find_holders(scenario, report.peak.workload, report.peak.storage);
+    if (run) run->follow(report);
+  };
   std::optional<Bytes> faster_peak;
-  run_all({[&] { replayed = replay_all(scenario, run ? run->heaviest() : workloads_of(scenario), report); },
-           [&] {
-             if (is_cut_up(scenario.job)) counts = count_parameters(scenario);
-             aim = aim_at_max_tokens(scenario, report.tokens_searched);
-             if (lacks_linear_attention_kernels(scenario)) faster_peak = peak_with_linear_attention_kernels(scenario);
-           }});
-  report.total_parameters = counts.value_or(replayed.parameters).total;
-  report.trainable_parameters = counts.value_or(replayed.parameters).trainable;
-
-  run_all({[&] {
-             report.max_tokens = find_max_tokens(scenario, report.tokens_searched, std::move(replayed.known), aim);
-             if (run && report.max_tokens < scenario.job.cutoff) {
-               report.max_tokens = longest_fitting_run(scenario, report.max_tokens);
-             }
-           },
-           [&] {
-             if (is_timed(scenario) && !report.speed) report.speed = simulate_speed(scenario);
-             if (const auto& first = replayed.first_failure) {
-               report.failure = describe_failure(first->first, scenario, first->second);
-             }
-             if (options.finds_holders) {
-               report.peak.holders = find_holders(scenario, report.peak.workload, report.peak.storage);
-             }
-             if (run) run->follow(report);
-           }});
+  const auto find_longest = [&] {
+    const std::optional<Aim> aim = aim_at_max_tokens(scenario, report.tokens_searched);
+    if (lacks_linear_attention_kernels(scenario)) faster_peak = peak_with_linear_attention_kernels(scenario);
+    report.max_tokens = find_max_tokens(scenario, report.tokens_searched, known.get(), aim);
+    if (run && report.max_tokens < scenario.job.cutoff) {
+      report.max_tokens = longest_fitting_run(scenario, report.max_tokens);
+    }
+  };
+  run_all({judge_and_explain, find_longest});
 
   if (run && report.verdict != Verdict::fits && report.max_tokens >= scenario.job.cutoff) {
     report.max_tokens = longest_fitting_run(scenario, round_length(scenario.longest_sample() - 1));
