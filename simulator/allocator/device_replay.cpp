@@ -38,7 +38,7 @@ void DeviceReplay::apply(const Event& event) {
   }
 }
 
-[[gnu::noinline]] void DeviceReplay::apply_to_each_block(Event event) {
+[[gnu::noinline, gnu::flatten]] void DeviceReplay::apply_to_each_block(Event event) {
   const bool allocates = event.kind == Event::Kind::allocate;
   std::vector<CachingAllocator::BlockId>& blocks = bundles_[event.id];
   blocks.resize(event.blocks);

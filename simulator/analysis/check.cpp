@@ -58,28 +58,42 @@ bool is_cut_up(const Job& job) {
 
 // What the replays find that the report does not show as it is.
 struct Replayed {
-  KnownLength known;
   ParameterCounts parameters;
   std::optional<std::pair<FailedRequest, Workload>> first_failure;
 };
 
-// Records and replays each workload, and keeps the worst of each figure in the report.
-Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workloads, Report& report) {
-  Replayed replayed{{.is_worst_batch = !scenario.tokens && !scenario.data}};
-  KnownLength& known = replayed.known;
+// Records and replays each workload, and keeps the worst of each figure in the report. It tells what the search for
+// `max_tokens` needs as soon as that is known.
+Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workloads, Report& report,
+                    std::promise<KnownLength> promised = {}) {
+  Replayed replayed;
+  KnownLength known{.is_worst_batch = !scenario.tokens && !scenario.data};
   for (const Workload& workload : workloads) {
-    Recording recording = record_training(scenario, workload);
+    const auto shared = std::make_shared<const Recording>(record_training(scenario, workload));
+    const Recording& recording = *shared;
     if (is_timed(scenario) && !scenario.job.megatron() && workload == timed_workload(scenario)) {
       report.speed = estimate_speed(recording.step, scenario);
     }
     replayed.parameters = recording.parameters;
-    known.tokens = scenario.data ? workload.train.length : scenario.longest_sample();
     const LifetimeGraph lifetimes(recording);
     const TensorTotals tensors = lifetimes.totals();
     if (workload.rank == 0 && tensors.peak() > report.tensors.peak()) report.tensors = tensors;
     if (const HostUse host = replay_on_host(recording, scenario); host.peak > report.host.peak) report.host = host;
     auto [verdict, use, need] = judge_device(recording, scenario.cluster);
     report.verdict = std::max(report.verdict, verdict);
+    if (need > report.need && (!known.recording || workload.rank != known.fullest_rank)) {
+      known.fullest_rank = workload.rank;
+      known.resident = tensors.resident;
+      known.recording.emplace(scenario, workload, shared);
+    }
+    report.need = std::max(report.need, need);
+    if (&workload == &workloads.back()) {
+      known.tokens = scenario.data ? workload.train.length : scenario.longest_sample();
+      known.need = report.need;
+      known.host = report.host.peak;
+      known.fits = report.verdict == Verdict::fits && holds(report.host, scenario.cluster);
+      promised.set_value(std::exchange(known, {}));
+    }
     if (use.failure) {
       if (!replayed.first_failure) replayed.first_failure.emplace(*use.failure, workload);
       use = replay_on_device(recording, scenario.cluster.allocator, CachingAllocator::kUnlimited);
@@ -87,16 +101,7 @@ Replayed replay_all(const Scenario& scenario, const std::vector<Workload>& workl
     add_rank({workload.rank, use.allocated, use.reserved, use.phase, lifetimes.bytes_by_role_at(use.peak_storage),
               workload, tensors.resident, use.peak_storage},
              report);
-    if (need > known.need && (!known.recording || workload.rank != known.fullest_rank)) {
-      known.fullest_rank = workload.rank;
-      known.recording.emplace(scenario, workload, std::move(recording));
-    }
-    known.need = std::max(known.need, need);
   }
-  known.resident = report.peak.resident;
-  known.host = report.host.peak;
-  known.fits = report.verdict == Verdict::fits && holds(report.host, scenario.cluster);
-  report.need = known.need;
   return replayed;
 }
 
@@ -141,8 +146,8 @@ Report check(const Scenario& scenario, const CheckOptions& options) {
   std::future<KnownLength> known = promised.get_future();
   const auto judge_and_explain = [&] {
     std::promise<KnownLength> owned = std::move(promised);  // An error breaks it, which ends the other task's wait.
-    Replayed replayed = replay_all(scenario, run ? run->heaviest() : workloads_of(scenario), report);
-    owned.set_value(std::move(replayed.known));
+    const Replayed replayed =
+        replay_all(scenario, run ? run->heaviest() : workloads_of(scenario), report, std::move(owned));
     const ParameterCounts counts = is_cut_up(scenario.job) ? count_parameters(scenario) : replayed.parameters;
     report.total_parameters = counts.total;
     report.trainable_parameters = counts.trainable;

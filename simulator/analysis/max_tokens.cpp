@@ -165,17 +165,16 @@ class Search {
   Point measure(std::size_t workload, Count tokens, bool failure_ends_search) {
     const std::vector<Workload> all = workloads_up_to(tokens);
     const Workload& wanted = all[workload % all.size()];
-    if (const Recording* resized = recording_ ? recording_->resized_to(wanted) : nullptr)
+    if (const std::optional<Recording> resized = recording_ ? recording_->resized_to(wanted) : std::nullopt)
       return judge(*resized, tokens);
     recording_.reset();
     if (failure_ends_search) {
       const Trial trial = try_workload(scenario_, wanted);
       return {tokens, trial.need, trial.host, trial.fits};
     }
-    Recording recording = record_training(scenario_, wanted);
-    const Point point = judge(recording, tokens);
-    recording_.emplace(scenario_, wanted, std::move(recording));
-    return point;
+    const auto recording = std::make_shared<const Recording>(record_training(scenario_, wanted));
+    recording_.emplace(scenario_, wanted, recording);
+    return judge(*recording, tokens);
   }
 
   Point judge(const Recording& recording, Count tokens) const {

@@ -48,10 +48,9 @@ std::vector<Bytes> sizes_of(const Recording& recording) {
 
 }  // namespace
 
-ResizableRecording::ResizableRecording(const Scenario& scenario, Workload workload, Recording recording)
-    : scenario_(&scenario), workload_(std::move(workload)), whole_(std::move(recording)) {
-  whole_.step.clear();
-}
+ResizableRecording::ResizableRecording(const Scenario& scenario, Workload workload,
+                                       std::shared_ptr<const Recording> recording)
+    : scenario_(&scenario), workload_(std::move(workload)), whole_(std::move(recording)) {}
 
 // A tensor that grows with the depth too, such as the router logits of all layers, has no twin.
 std::optional<ResizableRecording::Twins> ResizableRecording::find_twins() const {
@@ -64,8 +63,8 @@ std::optional<ResizableRecording::Twins> ResizableRecording::find_twins() const 
     of_pattern[storage] = firsts.try_emplace(signature, storage).first->second;
   });
   bool is_complete = true;
-  std::vector<StorageId> of_whole(whole_.roles.size(), kNoTwin);
-  for_each_signature(whole_, [&](StorageId storage, std::uint64_t signature) {
+  std::vector<StorageId> of_whole(whole_->roles.size(), kNoTwin);
+  for_each_signature(*whole_, [&](StorageId storage, std::uint64_t signature) {
     const auto first = firsts.find(signature);
     is_complete &= first != firsts.end();
     if (is_complete) of_whole[storage] = first->second;
@@ -74,23 +73,25 @@ std::optional<ResizableRecording::Twins> ResizableRecording::find_twins() const 
   return Twins{std::move(pair->deeper), std::move(pattern), std::move(of_pattern), std::move(of_whole)};
 }
 
-const Recording* ResizableRecording::resized_to(const Workload& workload) {
-  if (workload.rank != workload_.rank) return nullptr;
+std::optional<Recording> ResizableRecording::resized_to(const Workload& workload) {
+  if (workload.rank != workload_.rank) return std::nullopt;
   if (!std::exchange(has_sought_twins_, true)) twins_ = find_twins();
-  if (!twins_) return nullptr;
+  if (!twins_) return std::nullopt;
   const auto& [first_layers, pattern, of_pattern, of_whole] = *twins_;
   const Recording sample = record_training(first_layers, workload);
-  if (!take_same_path(pattern, sample)) return nullptr;
+  if (!take_same_path(pattern, sample)) return std::nullopt;
   const std::vector<Bytes> before = sizes_of(pattern);
   const std::vector<Bytes> sizes = sizes_of(sample);
   for (StorageId storage = 0; storage < sizes.size(); ++storage) {
     const StorageId twin = of_pattern[storage];
-    if (sizes[storage] != (twin == kNoTwin ? before[storage] : sizes[twin])) return nullptr;
+    if (sizes[storage] != (twin == kNoTwin ? before[storage] : sizes[twin])) return std::nullopt;
   }
-  for (Event& event : whole_.events) {
+  Recording resized = *whole_;
+  resized.step.clear();
+  for (Event& event : resized.events) {
     if (event.sign() != 0 && of_whole[event.id] != kNoTwin) event.bytes = sizes[of_whole[event.id]];
   }
-  return &whole_;
+  return resized;
 }
 
 }  // namespace memplan

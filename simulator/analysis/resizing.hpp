@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -14,10 +15,10 @@ namespace memplan {
 class ResizableRecording {
  public:
   // The scenario must outlive it.
-  ResizableRecording(const Scenario& scenario, Workload workload, Recording recording);
+  ResizableRecording(const Scenario& scenario, Workload workload, std::shared_ptr<const Recording> recording);
 
-  // Null where the workload takes another path through the model, or where the first layers leave a size in doubt.
-  const Recording* resized_to(const Workload& workload);
+  // Empty where the workload takes another path through the model, or where the first layers leave a size in doubt.
+  std::optional<Recording> resized_to(const Workload& workload);
 
  private:
   struct Twins {
@@ -32,7 +33,7 @@ class ResizableRecording {
 
   const Scenario* scenario_;
   Workload workload_;
-  Recording whole_;
+  std::shared_ptr<const Recording> whole_;
   bool has_sought_twins_ = false;
   std::optional<Twins> twins_;
 };
