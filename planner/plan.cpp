@@ -68,14 +68,17 @@ std::vector<Candidate> alternatives_to(const Candidate& best, const Choices& cho
 
 using Attempts = std::vector<std::unique_ptr<Attempt>>;
 
+// Where memory sets the length, few kernels but the lightest reach it, and each takes a whole simulation to rule out.
+enum class KernelsTried { all, lightest };
+
 // At the longest cutoff, above `floor` and up to `limit`, at which some settings fit; null if there is none.
 std::unique_ptr<Attempt> longest_attempt(const Sources& base, const Constraints& constraints, Count floor, Count limit,
-                                         bool may_need_expansion, bool tries_all_kernels = true) {
+                                         bool may_need_expansion, KernelsTried kernels = KernelsTried::all) {
   const Choices choices(base, constraints);
   const Longest longest = longest_cutoff(choices, floor, limit, may_need_expansion);
-  // Where memory sets the length, few other kernels reach it, and each takes a whole simulation to rule out.
+
   const Search::Filter admits = [&](const Candidate& candidate) {
-    return tries_all_kernels || longest.cutoff == limit ||
+    return kernels == KernelsTried::all || longest.cutoff == limit ||
            (candidate.recompute == recompute_of(longest.job) && candidate.attention == longest.job.attention &&
             candidate.uses_liger == longest.job.uses_liger);
   };
@@ -309,7 +312,7 @@ Planning plan(const Sources& sources, const Constraints& constraints) {
 std::optional<Plan> longest_plan(const Sources& given, const Constraints& constraints) {
   const Scenario scenario = resolve(given);
   const std::unique_ptr<Attempt> attempt =
-      longest_attempt(given, constraints, 0, scenario.longest_useful(), true, false);
+      longest_attempt(given, constraints, 0, scenario.longest_useful(), true, KernelsTried::lightest);
   return attempt ? plan_of(given, *attempt) : std::nullopt;
 }
 

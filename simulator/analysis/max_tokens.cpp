@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdlib>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "simulator/analysis/verdict.hpp"
 #include "simulator/data/collator.hpp"
 #include "simulator/loops/training.hpp"
+#include "support/run_all.hpp"
 
 // What a workload needs never falls as its samples grow, so there is one length at which it stops fitting, and a few
 // secant steps find it. The answer is the shortest of those of all workloads.
@@ -53,15 +55,33 @@ struct Point {
 
 class Search {
  public:
-  Search(const Scenario& scenario, KnownLength known, const std::optional<Aim>& aim, bool is_coarse)
+  Search(const Scenario& scenario, const KnownLength& known, const std::optional<Aim>& aim, bool is_coarse,
+         bool defers_replays)
       : scenario_(scenario),
         aim_(aim),
         is_coarse_(is_coarse),
+        defers_replays_(defers_replays),
         fullest_rank_(known.fullest_rank),
         origin_{0, known.resident, known.host <= room_on_host(scenario.cluster) ? known.host : 0},
         known_{known.tokens, known.need, known.host, known.fits},
-        recording_(std::move(known.recording)) {}
+        recording_(known.recording) {}
 
+  // It ends once every workload has fitted at the same length. It is empty only if a deferred replay has failed.
+  std::optional<Count> longest_for_all(Count low, Count high, Count limit) {
+    const std::size_t workloads = workloads_up_to(limit).size();
+    for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {
+      Count found = 0;
+      if (fails_beside(std::exchange(unreplayed_, nullptr),
+                       [&] { found = longest(turn % workloads, low, high, turn > 0); }))
+        return std::nullopt;
+      agreed = found == high ? agreed + 1 : 1;
+      high = found;
+    }
+    if (unreplayed_ && !runs_on_device(*unreplayed_, scenario_.cluster)) return std::nullopt;
+    return std::max(low, high);
+  }
+
+ private:
   // No batch of up to this many tokens needs more than one of these. The likeliest to bind comes first.
   std::vector<Workload> workloads_up_to(Count tokens) const {
     const Count multiple = scenario_.job.recipe.padding_multiple;
@@ -121,7 +141,15 @@ class Search {
     return low;
   }
 
- private:
+  // A small replay is over before a new thread would have started.
+  bool fails_beside(const std::shared_ptr<const Recording>& recording, const Task& task) const {
+    constexpr std::size_t kEventsWorthAThread = 100'000;
+    const AllowThreads threads(recording && recording->events.size() >= kEventsWorthAThread ? thread_count() : 1);
+    bool fails = false;
+    run_all({task, [&] { fails = recording && !runs_on_device(*recording, scenario_.cluster); }});
+    return fails;
+  }
+
   static bool is_near(const Point& a, const Point& b) { return std::abs(a.tokens - b.tokens) * kNearParts <= b.tokens; }
 
   // The need then tells nothing of where it stops, which is seldom much earlier.
@@ -165,23 +193,28 @@ class Search {
   Point measure(std::size_t workload, Count tokens, bool failure_ends_search) {
     const std::vector<Workload> all = workloads_up_to(tokens);
     const Workload& wanted = all[workload % all.size()];
-    if (const std::optional<Recording> resized = recording_ ? recording_->resized_to(wanted) : std::nullopt)
-      return judge(*resized, tokens);
+    if (std::optional<Recording> resized = recording_ ? recording_->resized_to(wanted) : std::nullopt) {
+      return judge(std::make_shared<const Recording>(std::move(*resized)), tokens);
+    }
     recording_.reset();
     if (failure_ends_search) {
       const Trial trial = try_workload(scenario_, wanted);
+      if (trial.fits) unreplayed_.reset();
       return {tokens, trial.need, trial.host, trial.fits};
     }
     const auto recording = std::make_shared<const Recording>(record_training(scenario_, wanted));
     recording_.emplace(scenario_, wanted, recording);
-    return judge(*recording, tokens);
+    return judge(recording, tokens);
   }
 
-  Point judge(const Recording& recording, Count tokens) const {
+  Point judge(const std::shared_ptr<const Recording>& recording, Count tokens) {
     const Cluster& cluster = scenario_.cluster;
-    const Bytes need = device_need(recording, cluster.allocator);
-    const HostUse host = replay_on_host(recording, scenario_);
-    return {tokens, need, host.peak, holds(host, cluster) && fits_device(recording, need, cluster)};
+    const Bytes need = device_need(*recording, cluster.allocator);
+    const HostUse host = replay_on_host(*recording, scenario_);
+    const bool fits = holds(host, cluster) && need <= room_on_device(cluster) &&
+                      (defers_replays_ || runs_on_device(*recording, cluster));
+    if (fits && defers_replays_) unreplayed_ = recording;
+    return {tokens, need, host.peak, fits};
   }
 
   // Where the line through two points fills the card or the host.
@@ -197,11 +230,13 @@ class Search {
   const Scenario& scenario_;
   std::optional<Aim> aim_;
   bool is_coarse_;
+  bool defers_replays_;
   Count fullest_rank_;
   Point origin_;
   Point known_;
   std::optional<ResizableRecording> recording_;  // the last of the whole model
   std::pair<std::size_t, Point> fitted_;         // the last workload to have fitted
+  std::shared_ptr<const Recording> unreplayed_;  // Its need leaves the margin free.
 };
 
 }  // namespace
@@ -239,21 +274,18 @@ std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit) {
   return aim;
 }
 
-Count find_max_tokens(const Scenario& scenario, Count limit, KnownLength known, const std::optional<Aim>& aim,
+Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim,
                       bool is_coarse) {
   const bool covers_shorter = known.is_worst_batch && !is_worse_a_little_shorter(scenario, known.tokens);
   const Count low = known.fits && covers_shorter ? known.tokens : 0;
   // A dataset's batch may fail for its evaluation, and so tells nothing of its own length.
-  Count high = known.fits || scenario.data ? limit : std::min(limit, round_length(known.tokens - 1));
-  Search search(scenario, std::move(known), aim, is_coarse);
-  const std::size_t workloads = search.workloads_up_to(limit).size();
-  // It ends once every workload has fitted at the same length.
-  for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {
-    const Count longest = search.longest(turn % workloads, low, high, turn > 0);
-    agreed = longest == high ? agreed + 1 : 1;
-    high = longest;
-  }
-  return std::max(low, high);
+  const Count high = known.fits || scenario.data ? limit : std::min(limit, round_length(known.tokens - 1));
+  // The allocator seldom fails where the need fits, so at first it is tried only at each workload's answer.
+  const auto search = [&](bool defers_replays) {
+    return Search(scenario, known, aim, is_coarse, defers_replays).longest_for_all(low, high, limit);
+  };
+  if (const std::optional<Count> longest = search(true)) return *longest;
+  return search(false).value_or(0);
 }
 
 }  // namespace memplan

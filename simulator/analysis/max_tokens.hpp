@@ -33,7 +33,7 @@ std::optional<Aim> aim_at_max_tokens(const Scenario& scenario, Count limit);
 
 // The longest samples, up to `limit`, whose worst batch fits; 0 if none does. Every shorter batch needs no more.
 // A coarse search may stop up to 1.6% short.
-Count find_max_tokens(const Scenario& scenario, Count limit, KnownLength known, const std::optional<Aim>& aim,
+Count find_max_tokens(const Scenario& scenario, Count limit, const KnownLength& known, const std::optional<Aim>& aim,
                       bool is_coarse = false);
 
 }  // namespace memplan

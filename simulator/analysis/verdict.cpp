@@ -44,9 +44,8 @@ DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster) {
   return {verdict_on(use, need, cluster), use, need};
 }
 
-bool fits_device(const Recording& recording, Bytes need, const Cluster& cluster) {
-  return need <= room_on_device(cluster) &&
-         verdict_on(replay_on_device(recording, cluster.allocator, cluster.capacity()), need, cluster) == Verdict::fits;
+bool runs_on_device(const Recording& recording, const Cluster& cluster) {
+  return !replay_on_device(recording, cluster.allocator, cluster.capacity()).failure;
 }
 
 Failure describe_failure(const FailedRequest& request, const Scenario& scenario, const Workload& workload) {
@@ -73,12 +72,13 @@ std::optional<bool> fits_by_first_layers(const Scenario& scenario) {
   return is_clear ? std::optional(true) : std::nullopt;
 }
 
-// Most failures come in the first micro-step, so the recording stops once it overfills the card.
+// Most failures come in the first micro-step, so the recording stops once it overfills the card or the host.
 Trial try_workload(const Scenario& scenario, const Workload& workload, const std::optional<AllocatorSettings>& other) {
   const Cluster& cluster = scenario.cluster;
   RunningPeak tensors;
   const Bytes room = room_on_device(cluster);
-  Bytes judged = room - room / 8;  // Below this, the allocator's waste is not worth working out on the way.
+  // The waste takes a pass over all events, so it is worked out only at a new peak near the limit.
+  Bytes judged = room - room / 8;
   bool is_first_pass = true;
   const auto should_continue = [&](const Recording& so_far) {
     if (const Bytes peak = tensors.advance(so_far); peak > judged) {
@@ -94,11 +94,12 @@ Trial try_workload(const Scenario& scenario, const Workload& workload, const std
   trial.need = need;
   trial.fits = !trial.overfills_host && need <= room;
   if (trial.fits) {
-    std::vector<Task> replays = {[&] { trial.fits = fits_device(recording, need, cluster); }};
+    std::vector<Task> replays = {[&] { trial.fits = runs_on_device(recording, cluster); }};
     if (other) {
       replays.emplace_back([&, otherwise = cluster]() mutable {
         otherwise.allocator = other.value_or(cluster.allocator);
-        trial.fits_other_allocator = fits_device(recording, device_need(recording, otherwise.allocator), otherwise);
+        trial.fits_other_allocator =
+            device_need(recording, otherwise.allocator) <= room && runs_on_device(recording, otherwise);
       });
     }
     run_all(replays);

@@ -17,8 +17,8 @@ struct DeviceVerdict {
 // margin free, and is `tight` otherwise. So the replay, which is erratic near the limit, does not decide what fits.
 DeviceVerdict judge_device(const Recording& recording, const Cluster& cluster);
 
-// Whether that verdict is `fits`. It spares the replay where `need`, the recording's, already says no.
-bool fits_device(const Recording& recording, Bytes need, const Cluster& cluster);
+// Whether that verdict is not `oom`.
+bool runs_on_device(const Recording& recording, const Cluster& cluster);
 
 // Records the run again, with names, as far as the failure.
 Failure describe_failure(const FailedRequest& request, const Scenario& scenario, const Workload& workload);
