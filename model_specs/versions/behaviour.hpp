@@ -250,6 +250,9 @@ struct Behaviour {
   // With its trace, it forgets which parameters it had decided to keep (partitioned_param_coordinator.py,
   // PartitionedParameterCoordinator._clear_trace_structures).
   bool stage3_forgets_decisions = true;
+  // It reduces a leaf module's gradients when a count of its inputs runs out. A later pass without gradients resets the
+  // count, and they then stay whole until the step ends (stage3.py, create_reduce_and_remove_grad_hooks).
+  bool stage3_counts_leaf_inputs = false;
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;

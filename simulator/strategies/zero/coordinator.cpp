@@ -96,7 +96,9 @@ Tensor Coordinator::before_forward(const Module& module, const Tensor& input) {
   if (needed.empty() && !tracks_backward_) return input;
   awaited_gradients_[module.id()] = input && input.requires_grad() ? 1 : 0;
   return watched(input, [this, &module] {
-    if (--awaited_gradients_[module.id()] == 0) finish_backward(module);
+    const bool is_over = --awaited_gradients_[module.id()] == 0;
+    if (module.is_leaf && (is_over || !runtime().behaviour.stage3_counts_leaf_inputs)) after_leaf_backward();
+    if (is_over) finish_backward(module);
   });
 }
 
@@ -115,7 +117,6 @@ void Coordinator::start_backward(const Module& module) {
 
 // Mirrors DeepSpeedZeRoOffload.post_sub_module_backward_function.
 void Coordinator::finish_backward(const Module& module) {
-  if (module.is_leaf) after_leaf_backward();
   if (const auto open = std::ranges::find(open_backwards_, &module, &OpenBackward::module);
       open != open_backwards_.end()) {
     drop_use(module, open->held);

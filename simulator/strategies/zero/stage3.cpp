@@ -77,6 +77,7 @@ class Zero3 final : public Engine {
     const Scoped gradient_hooks(runtime().gradient_hooks, this);
     ends_step_ = ends_step;
     memplan::backward(loss, empty_like("ones", loss));
+    if (runtime().behaviour.stage3_counts_leaf_inputs) ready_in_leaf_.clear();
     add_leaf_gradients();
     gradients_.finish(ends_step);
     coordinator_.finish_backward();
@@ -100,6 +101,7 @@ class Zero3 final : public Engine {
     }
     optimizer_.step();
     shards_.gather(coordinator_.persistent());
+    for (const Parameter* parameter : model_.trainable()) parameter->tensor.set_grad({});  // the engine's `zero_grad`
   }
 
   // The save lies between checkpoint_event_prologue and checkpoint_event_epilogue. The Trainer leaves the frozen
