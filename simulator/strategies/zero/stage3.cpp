@@ -20,7 +20,10 @@ class Zero3Predictor final : public Predictor {
       : model_(model),
         config_(with_defaults(config)),
         shards_(model, config_, job.half_precision.value_or(DType::fp32), ranks),
-        coordinator_(model, config_, shards_) {}
+        coordinator_(model, config_, shards_) {
+    if (runtime().behaviour.stage3_finds_leaves) return;
+    for (Module* module : model.module().modules()) module->is_leaf = false;
+  }
 
   ModelOutput forward(const Batch& batch) override {
     const Scoped hooks(runtime().module_hooks, &coordinator_);
