@@ -1,2 +1,4 @@
-add_executable(time_simulation time_simulation.cpp)
-target_link_libraries(time_simulation PRIVATE memplan_cli)
+foreach(program time_simulation verdict_alone)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE memplan_cli)
+endforeach()

@@ -32,17 +32,22 @@ def against_tracer(folder: Path) -> Iterator[Cells]:
     config = str(rows.write_8b_job(folder, bf16=True))
     outputs = [f"--trace={folder}/trace.tsv", f"--out={folder}/out.json"]
     traced: list[Measurement] = []
-    ours: dict[str, list[Measurement]] = {"check": [], "plan": []}
+    programs = {
+        "baseline: the verdict alone": [str(MEMPLAN.with_name("verdict_alone")), "check"],
+        "`check`": [str(MEMPLAN), "check"],
+        "`plan`": [str(MEMPLAN), "plan"],
+    }
+    ours: dict[str, list[Measurement]] = {name: [] for name in programs}
     for _ in range(TRACER_ROUNDS):
         traced.append(run_process([str(stack.PYTHON), "-m", "validation.tracer", config, *outputs]))
         for name, found in ours.items():
-            command = [str(MEMPLAN), name, config, "--device=a100-80gb", "--json"]
+            command = [*programs[name], config, "--device=a100-80gb", "--json"]
             found.append(summary([run_process(command) for _ in range(RUNS_IN_A_ROUND)]))
     yield "8B LoRA on a100-80gb", "Median time", "Times faster than the tracer"
     yield "peer: the tracer", in_ms(summary(traced).seconds), ""
     for name, found in ours.items():
         times = statistics.median(theirs.seconds / one.seconds for theirs, one in zip(traced, found, strict=True))
-        yield f"`{name}`", in_ms(summary(found).seconds), f"{times:,.0f}"
+        yield name, in_ms(summary(found).seconds), f"{times:,.0f}"
 
 
 def over_catalog() -> Iterator[Cells]:

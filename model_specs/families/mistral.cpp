@@ -15,7 +15,7 @@ constexpr VersionLimits kMistralVersions{.computes_rotary_tables_since = {4, 42}
                                          .flash_takes_grouped_heads_since = {4, 48},
                                          .layers_checkpoint_themselves_since = {4, 53}};
 
-constexpr VersionLimits kMixtralVersions{.computes_rotary_tables_since = {4, 42},
+constexpr VersionLimits kMixtralVersions{.computes_rotary_tables_since = {4, 48},
                                          .shares_rotary_tables_since = {4, 48},
                                          .keeps_16_bit_logits_since = {4, 46},
                                          .calls_attention_functions_since = {4, 48},

@@ -126,7 +126,6 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .stage3_always_swaps_linear = since("deepspeed", {0, 19, 4}),
       .stage3_forgets_decisions = since("deepspeed", {0, 20}),
       .stage3_counts_leaf_inputs = !since("deepspeed", {0, 18}),
-      .stage3_finds_leaves = since("deepspeed", {0, 18}),
       .offload_sums_own_share = since("deepspeed", {0, 20}),
       .offload_clones_oversize = since("deepspeed", {0, 19, 8}),
       .stage3_pins_masters = since("deepspeed", {0, 20}),

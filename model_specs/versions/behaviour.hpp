@@ -253,9 +253,6 @@ struct Behaviour {
   // It reduces a leaf module's gradients when a count of its inputs runs out. A later pass without gradients resets the
   // count, and they then stay whole until the step ends (stage3.py, create_reduce_and_remove_grad_hooks).
   bool stage3_counts_leaf_inputs = false;
-  // It makes each block of experts a leaf by itself (runtime/zero/leaf_module_config.py). Before that only the trainer
-  // does, and only in the model that trains.
-  bool stage3_finds_leaves = true;
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;

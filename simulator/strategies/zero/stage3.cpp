@@ -12,6 +12,12 @@
 namespace memplan {
 namespace {
 
+// A block of experts is a leaf if DeepSpeed lists its class, or if the trainer marks it in the model that trains.
+void unmark_leaves_unless(bool trainer_marks, const TunedModel& model) {
+  if (trainer_marks || runtime().behaviour.lists_experts_as_leaves) return;
+  for (Module* module : model.module().modules()) module->is_leaf = false;
+}
+
 // A reference model, which gets ZeRO-3's hooks and no optimizer (runtime/zero/parameter_offload.py,
 // DeepSpeedZeRoOffload). No `auto` is resolved for it, so DeepSpeed's own defaults hold.
 class Zero3Predictor final : public Predictor {
@@ -21,8 +27,7 @@ class Zero3Predictor final : public Predictor {
         config_(with_defaults(config)),
         shards_(model, config_, job.half_precision.value_or(DType::fp32), ranks),
         coordinator_(model, config_, shards_) {
-    if (runtime().behaviour.stage3_finds_leaves) return;
-    for (Module* module : model.module().modules()) module->is_leaf = false;
+    unmark_leaves_unless(false, model);
   }
 
   ModelOutput forward(const Batch& batch) override {
@@ -60,6 +65,7 @@ class Zero3 final : public Engine {
     for (Parameter* parameter : model.trainable()) shards_.visit({parameter});  // to hook its gradient
     runtime().zero3_linear =
         runtime().behaviour.stage3_always_swaps_linear || !model.module().spec().quantization.packs();
+    unmark_leaves_unless(job.recipe.marks_experts_as_leaves, model);
     for (const Module* module : model.module().modules()) {
       if (!module->is_leaf) continue;
       for (const Parameter* parameter : module->parameters()) is_in_leaf_[parameter->index()] = true;
