@@ -72,8 +72,9 @@ class Search {
     for (std::size_t turn = 0, agreed = 0; agreed < workloads && low < high; ++turn) {
       Count found = 0;
       if (fails_beside(std::exchange(unreplayed_, nullptr),
-                       [&] { found = longest(turn % workloads, low, high, turn > 0); }))
+                       [&] { found = longest(turn % workloads, low, high, turn > 0); })) {
         return std::nullopt;
+      }
       agreed = found == high ? agreed + 1 : 1;
       high = found;
     }
