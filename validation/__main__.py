@@ -10,13 +10,12 @@ from pathlib import Path
 
 import yaml
 
-from validation import accuracy, batches, diff, differential, long_runs, plans, speed, stack, trial
-from validation.cases import LINEAR_ATTENTION_KERNELS, TRL_STACK, Case, recorded_cases, write_job
+from validation import accuracy, batches, diff, differential, keys, long_runs, plans, speed, stack, trainers, trial
+from validation.cases import LINEAR_ATTENTION_KERNELS, Case, recorded_cases, write_job
 from validation.events import read_events
 from validation.measure import bundle, results
 from validation.random_fsdp import draw_fsdp_job
 from validation.random_jobs import draw_job
-from validation.random_trl import draw_trl_job
 
 
 def seed_of(options: argparse.Namespace) -> int:
@@ -26,30 +25,30 @@ def seed_of(options: argparse.Namespace) -> int:
 
 
 def draw_case(options: argparse.Namespace, seed: int, number: int) -> Case:
-    if options.trl:
-        return draw_trl_job(seed, number)
-    return (draw_fsdp_job if options.fsdp else draw_job)(seed, number, options.stack)
+    if options.trainer != "llamafactory":
+        return trainers.trainer_named(options.trainer).draw_job(seed, number)
+    return (draw_fsdp_job if options.fsdp else draw_job)(seed, number, options.stack or stack.DEFAULT_STACK)
 
 
-def draw_job_or_fsdp_job(seed: int, number: int) -> Case:
-    return (draw_fsdp_job if number % 3 == 0 else draw_job)(seed, number, stack.DEFAULT_STACK)
-
-
-def trl_keys(command: str) -> Case:
-    return {"trainer": "trl", "command": command, "stack": TRL_STACK}
+def trainer_keys(options: argparse.Namespace) -> Case:
+    stacks = stack.named_stacks(options.trainer)
+    if options.stack and options.stack not in stacks:
+        raise stack.StackError(f"--stack {options.stack}: {options.trainer} has {', '.join(stacks)}")
+    versions = stacks.get(options.stack or stack.DEFAULT_STACK) or stack.newest_stack(options.trainer)
+    return {"trainer": options.trainer, "command": options.command, "stack": versions}
 
 
 def run_random(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
         seed = seed_of(options)
-        cases = [draw_case(options, seed, number) for number in range(options.count)]
-        return trial.run(cases, folder, options.record)
+        cases = [draw_case(options, seed, number) for number in options.only or range(options.count)]
+        return trial.run(cases, folder, options.record, not options.no_plans)
 
 
 def run_plans(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        draw = draw_trl_job if options.trl else draw_job_or_fsdp_job
+        draw = trainers.trainer_named(options.trainer).draw_job
         return plans.run(draw, seed_of(options), options.count, (options.keep or Path(scratch)).resolve())
 
 
@@ -60,33 +59,40 @@ def run_long_runs(options: argparse.Namespace) -> bool:
 
 def run_parse(options: argparse.Namespace) -> bool:
     case = {"devices": options.devices, "train": yaml.safe_load((options.folder / "train.yaml").read_text())}
-    case["stack"] = stack.named_stacks()[options.stack]
-    if options.trl:
-        case |= trl_keys(options.trl)
+    case |= trainer_keys(options)
     with tempfile.TemporaryDirectory() as scratch:
         stack.parse_plan(options.folder.resolve(), case, Path(scratch, "log.txt"))
     print("The trainer's and DeepSpeed's parsers accept the plan.")
     return True
 
 
+def run_keys(options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        return keys.run(options.trainer, Path(scratch))
+
+
 def run_batches(options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        return batches.run((options.keep or Path(scratch)).resolve(), options.stack, options.record)
+        return batches.run(
+            (options.keep or Path(scratch)).resolve(), options.stack or stack.DEFAULT_STACK, options.record
+        )
 
 
 def case_to_diff(options: argparse.Namespace, folder: Path) -> tuple[Case, Path]:
     """Returns the job and its training config."""
     if recorded := [case for case in recorded_cases() if case["id"] == options.job]:
         return recorded[0], write_job(recorded[0], folder)
+    if options.job.endswith("case.json"):
+        case = json.loads(Path(options.job).read_text())
+        options.trace = options.trace or Path(options.job).with_name("trace.tsv")
+        return case, write_job(case, folder)
     if options.tokens is None:
         raise stack.StackError(f"{options.job} is no recorded case; a config needs --tokens")
     config = Path(options.job)
-    case = {"devices": options.devices, "tokens": options.tokens, "stack": stack.named_stacks()[options.stack]}
+    case = {"devices": options.devices, "tokens": options.tokens} | trainer_keys(options)
     case |= {"train": yaml.safe_load(config.read_text()), "image": options.image}
     if options.linear_attention_kernels:
         case["kernels"] = LINEAR_ATTENTION_KERNELS
-    if options.trl:
-        case |= trl_keys(options.trl)
     return case, config
 
 
@@ -131,8 +137,11 @@ def run_speed(_: argparse.Namespace) -> bool:
 
 
 def add_stack_option(command: argparse.ArgumentParser) -> None:
-    text = "a row of stacks.tsv (default: %(default)s); TRL's jobs have their own"
-    command.add_argument("--stack", choices=stack.named_stacks(), default=stack.DEFAULT_STACK, help=text)
+    command.add_argument("--stack", help="a row of the trainer's table in stacks/ (default: that of a new install)")
+
+
+def add_trainer_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--trainer", choices=trainers.names(), default="llamafactory")
 
 
 def parse() -> argparse.Namespace:
@@ -143,9 +152,10 @@ def parse() -> argparse.Namespace:
     command.add_argument("--seed", type=int, help="default: a new one")
     command.add_argument("--count", type=int, default=100)
     add_stack_option(command)
-    kind = command.add_mutually_exclusive_group()
-    kind.add_argument("--fsdp", action="store_true", help="draw FSDP jobs, whose plans are not parsed")
-    kind.add_argument("--trl", action="store_true", help="draw jobs for TRL's sft and dpo scripts")
+    add_trainer_option(command)
+    command.add_argument("--no-plans", action="store_true", help="only trace and compare")
+    command.add_argument("--only", type=int, nargs="+", metavar="N", help="trace only the jobs of these numbers")
+    command.add_argument("--fsdp", action="store_true", help="draw FSDP jobs, whose plans are not parsed")
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
     command.add_argument("--record", type=Path, metavar="FILE", help="write the traced cases here")
     command.set_defaults(run=run_random)
@@ -153,7 +163,7 @@ def parse() -> argparse.Namespace:
     command = commands.add_parser("plans", help="plan random jobs, start their launch.sh, and trace what it starts")
     command.add_argument("--seed", type=int, help="default: a new one")
     command.add_argument("--count", type=int, default=20)
-    command.add_argument("--trl", action="store_true", help="draw jobs for TRL's sft and dpo scripts")
+    add_trainer_option(command)
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
     command.set_defaults(run=run_plans)
 
@@ -173,9 +183,14 @@ def parse() -> argparse.Namespace:
     command = commands.add_parser("parse", help="put a written plan through the trainer's own parser")
     command.add_argument("folder", type=Path, help="what `memplan plan --out` wrote")
     command.add_argument("--devices", type=int, default=1)
-    command.add_argument("--trl", choices=["sft", "dpo"], help="the plan is for this script of TRL")
+    add_trainer_option(command)
+    command.add_argument("--command", default="sft", help="of the trainer (default: %(default)s)")
     add_stack_option(command)
     command.set_defaults(run=run_parse)
+
+    command = commands.add_parser("keys", help="list the keys of the trainer's newest release that memplan lacks")
+    add_trainer_option(command)
+    command.set_defaults(run=run_keys)
 
     command = commands.add_parser("batches", help="compare the predicted batches with the real Trainer's")
     add_stack_option(command)
@@ -184,12 +199,13 @@ def parse() -> argparse.Namespace:
     command.set_defaults(run=run_batches)
 
     command = commands.add_parser("diff", help="show where memplan and a trace of the job part")
-    command.add_argument("job", help="a recorded case's id, or a YAML whose model is a folder with a config.json")
+    command.add_argument("job", help="a recorded case's id, a kept case.json, or a YAML whose model is a folder")
     command.add_argument("--trace", type=Path, metavar="FILE", help="a kept trace.tsv, in place of a new trace")
     command.add_argument("--tokens", type=int, help="needed with a YAML")
     command.add_argument("--devices", type=int, default=1)
     add_stack_option(command)
-    command.add_argument("--trl", choices=["sft", "dpo"], help="the YAML is for this script of TRL")
+    add_trainer_option(command)
+    command.add_argument("--command", default="sft", help="of the trainer (default: %(default)s)")
     command.add_argument("--image", type=int, default=0, metavar="PIXELS", help="side of an image in each sample")
     command.add_argument("--linear-attention-kernels", action="store_true", help="with flash-linear-attention")
     command.add_argument("--smallest", type=float, default=4, metavar="MIB", help="ignore less than this (default: 4)")

@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from validation.trainers import trainer_of
+
 ROOT = Path(__file__).resolve().parent.parent
 RECORDED = ROOT / "validation" / "recorded"
 ESTIMATES = RECORDED / "deepspeed-estimates.json"
@@ -94,13 +96,6 @@ def is_trl(case: Case) -> bool:
     return case.get("trainer") == "trl"
 
 
-def llamafactory_data_keys(case: Case, folder: Path) -> dict[str, Any]:
-    keys: dict[str, Any] = {"template": "qwen2_vl" if sees_images(model_config(case)) else "default"}
-    if "infer_backend" not in case["train"]:
-        keys |= {"do_train": True, "dataset": "data", "output_dir": str(folder / "saves")}
-    return keys
-
-
 def write_weights_header(config: dict[str, Any], folder: Path) -> None:
     """The tracer takes the checkpoint to have its config's dtype. This says so to a reader of the weights' file."""
     code = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}[config.get("dtype") or config["torch_dtype"]]
@@ -114,15 +109,7 @@ def write_job(case: Case, folder: Path) -> Path:
     model = model_config(case)
     architecture = PATCHED_BY_NAME.get(model["model_type"], "ForCausalLM")
     (folder / "model" / "config.json").write_text(json.dumps(model | {"architectures": [architecture]}))
-    train: dict[str, Any] = {"model_name_or_path": str(folder / "model")}
-    if is_trl(case):
-        write_weights_header(model, folder / "model")
-        train |= {"dataset_name": "data", "output_dir": str(folder / "saves")}
-    else:
-        train |= llamafactory_data_keys(case, folder)
-    train |= case["train"]
-    if not is_trl(case) and train.get("eval_strategy", "no") != "no":
-        train["val_size"] = 0.1
+    train = trainer_of(case).own_keys(case, folder) | case["train"]
     if case.get("deepspeed"):
         config = DEEPSPEED_DEFAULTS | {"zero_optimization": case["deepspeed"]} | case.get("deepspeed_sections", {})
         (folder / "ds.json").write_text(json.dumps(config))
@@ -133,7 +120,7 @@ def write_job(case: Case, folder: Path) -> Path:
 
 def job_arguments(case: Case, config: Path) -> list[str]:
     """Names the job to memplan. These come last, since all that follows `--` is the trainer's own command."""
-    return ["--", "trl", case["command"], "--config", str(config)] if is_trl(case) else [str(config)]
+    return trainer_of(case).job_arguments(case, config)
 
 
 def accelerate_options(case: Case, folder: Path) -> list[str]:

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-LAUNCHERS = ("trl", "accelerate")
+LAUNCHERS = ("trl", "swift", "megatron", "axolotl", "accelerate", "torchrun", "deepspeed", "python")
 STAND_IN = """#!/bin/sh\nprintf '%s\\0' "$(basename "$0")" "$@" >"$(dirname "$0")/command"\n"""
 # A script for several nodes expects these from its user.
 FIRST_NODE = {"NODE_RANK": "0", "MASTER_ADDR": "localhost"}
@@ -20,5 +20,5 @@ def command_of(script: Path) -> list[str]:
         subprocess.run(["sh", script], env=environment, check=True)
         written = Path(scratch, "command")
         if not written.exists():
-            raise ValueError(f"{script} starts neither {' nor '.join(LAUNCHERS)}")
+            raise ValueError(f"{script} starts none of {', '.join(LAUNCHERS)}")
         return written.read_text().split("\0")[:-1]

@@ -3,8 +3,6 @@
 import collections
 import itertools
 import json
-import os
-import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,10 +11,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from validation import stack, trial
-from validation.cases import Case, is_trl, write_job
-from validation.launch_script import FIRST_NODE
+from validation.cases import Case, write_job
+from validation.trainers import trainer_of
 
-CARDS = 8
 SCALAR_BYTES = 2**16  # for the scalars and rotary frequencies, 512 bytes each, that memplan leaves to its margin
 
 
@@ -29,28 +26,25 @@ class Planned(NamedTuple):
 
 def plan_job(case: Case, folder: Path) -> Planned | None:
     write_job(case, folder)
-    length_key = "max_length" if is_trl(case) else "cutoff_len"
+    length_key = trainer_of(case).LENGTH_KEY
     written = trial.write_plan(case, folder, f"--keep={length_key}", f"--tokens={case['tokens']}")
     if not written:
         return None
     config, plan = written.folder / "train.yaml", written.answer
     train = yaml.safe_load(config.read_text())
-    zero = json.loads(Path(train["deepspeed"]).read_text())["zero_optimization"] if "deepspeed" in train else None
+    deepspeed = written.folder / "ds_config.json"
+    zero = json.loads(deepspeed.read_text())["zero_optimization"] if deepspeed.exists() else None
     stage = f"ZeRO-{zero['stage']}{' with offload' * ('offload_optimizer' in zero)}" if zero else "no DeepSpeed"
     if plan["report"]["job"]["backend"] == "fsdp":
         stage = "FSDP"
     planned = {key: value for key, value in case.items() if key != "accelerate"} | {"train": train}
+    planned["packages"] = plan["packages"]
     return Planned(planned, config, plan, stage) if plan["changes"] else None
 
 
 def trace_launch(planned: Planned) -> dict[str, Any]:
-    folder, case = planned.config.parent, planned.case
-    asked = {"line": f"sh {shlex.quote(str(folder / 'launch.sh'))}", "cards": CARDS, "variables": FIRST_NODE}
-    (folder / "asked.json").write_text(json.dumps(asked))
-    (reading,) = stack.read_lines([folder], case, folder / "launch.txt")
-    if reading.get("ranks") != case["devices"]:
-        raise stack.StackError(reading.get("error") or f"launch.sh starts {reading['ranks']} ranks")
-    return stack.trace_config(planned.config, case, folder, "--launched", folder / "reading.json")
+    folder = planned.config.parent
+    return stack.trace_config(planned.config, planned.case, folder, "--script", folder / "launch.sh")
 
 
 def share_used(planned: Planned) -> float:
@@ -70,7 +64,7 @@ def share_used(planned: Planned) -> float:
 def run(draw_job: Callable[[int, int], Case], seed: int, count: int, folder: Path) -> bool:
     drawn = (plan_job(draw_job(seed, number), folder / str(number)) for number in itertools.count())
     plans = list(itertools.islice(filter(None, drawn), count))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(stack.WORKERS) as pool:
         shares = list(pool.map(share_used, plans))
     stages = ", ".join(f"{n} × {name}" for name, n in sorted(collections.Counter(p.stage for p in plans).items()))
     within = sum(share <= 1 for share in shares)

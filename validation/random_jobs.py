@@ -102,7 +102,7 @@ def draw_rare_settings(draw: random.Random, case: Case) -> None:
 
 
 def draw_job(seed: int, number: int, stack: str = DEFAULT_STACK) -> Case:
-    """`stack` names a row of stacks.tsv."""
+    """`stack` names a row of stacks/llamafactory.tsv."""
     draw = random.Random(f"{seed}-{number}")
     model, dimensions = draw_model(draw, stack)
     config = model_config({"model": model, "dimensions": dimensions})

@@ -3,7 +3,7 @@
 set -euo pipefail
 prefix=${MEMPLAN_STACK:-$HOME/.cache/memplan-stack}
 here=$(dirname "$0")
-stamp=$prefix/installed-$(cat "$0" "$here/stacks.tsv" | cksum | cut -d' ' -f1)
+stamp=$prefix/installed-$(cat "$0" "$here"/stacks/*.tsv | cksum | cut -d' ' -f1)
 [ -e "$stamp" ] && exit 0
 command -v micromamba >/dev/null || { echo "error: the stack needs micromamba on the PATH" >&2; exit 1; }
 
@@ -22,9 +22,8 @@ optional() { rm -rf "${prefix:?}/optional/$1"; install --target "$prefix/optiona
 optional triton triton==3.6.0
 optional flash-linear-attention fla-core==0.5.0 flash-linear-attention==0.5.0
 optional bitsandbytes bitsandbytes==0.49.2
-optional transformers-4.57.1 transformers==4.57.1 tokenizers==0.22.1 huggingface_hub==0.36.0  # for TRL
 
-grep -v '^#' "$here/stacks.tsv" | tail -n +2 | while IFS=$'\t' read -r name packages liger; do
+grep -hEv '^(#|name)' "$here"/stacks/*.tsv | while IFS=$'\t' read -r name packages liger; do
   optional "liger-kernel-$liger" "liger-kernel==$liger"
   [ "$name" = 5.2 ] && continue
   rm -rf "$prefix/overlays/$name"

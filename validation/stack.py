@@ -8,11 +8,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from validation.cases import ESTIMATES, ROOT, TRL_STACK, Case, accelerate_options, is_trl, read_table, write_job
+from validation.cases import ESTIMATES, ROOT, Case, accelerate_options, read_table, write_job
+from validation.trainers import name_of, trainer_named, trainer_of
 
 PREFIX = Path(os.environ.get("MEMPLAN_STACK", Path.home() / ".cache" / "memplan-stack"))
 PYTHON = PREFIX / "bin" / "python"
-NAMED_TO_MEMPLAN = ("transformers", "llamafactory", "deepspeed", "peft", "accelerate")
+WORKERS = int(os.environ.get("MEMPLAN_TRACERS", os.cpu_count() or 1))  # that run at once
+NAMED_TO_MEMPLAN = ("transformers", "deepspeed", "peft", "accelerate")
 DEFAULT_STACK = "5.6"  # What `pip install llamafactory deepspeed` resolves, apart from PyTorch.
 INSTALLED_STACK = "5.2"  # The environment itself, which needs no overlay.
 
@@ -22,19 +24,23 @@ class StackError(Exception):
 
 
 @functools.cache
-def named_stacks() -> dict[str, dict[str, str]]:
-    """The versions that memplan is told, for each row of stacks.tsv."""
+def named_stacks(trainer: str = "llamafactory") -> dict[str, dict[str, str]]:
+    """The versions that memplan is told, for each row of the trainer's table in stacks/."""
     stacks = {}
-    for row in read_table(ROOT / "validation" / "stacks.tsv"):
+    for row in read_table(ROOT / "validation" / "stacks" / f"{trainer}.tsv"):
         versions = dict(package.split("==") for package in row["packages"].split())
-        stacks[row["name"]] = {name: versions[name] for name in NAMED_TO_MEMPLAN}
+        stacks[row["name"]] = {name: versions[name] for name in NAMED_TO_MEMPLAN + trainer_named(trainer).LIBRARIES}
         stacks[row["name"]] |= {"torch": "2.13", "liger-kernel": row["liger-kernel"]}
     return stacks
 
 
+def newest_stack(trainer: str) -> dict[str, str]:
+    return [*named_stacks(trainer).values()][-1]
+
+
 def stack_name(case: Case) -> str | None:
-    """None for TRL's jobs and for real runs, whose stacks are no row of stacks.tsv."""
-    return next((name for name, versions in named_stacks().items() if versions == case.get("stack")), None)
+    """None for real runs, whose stacks are in no table."""
+    return next((name for name, versions in named_stacks(name_of(case)).items() if versions == case.get("stack")), None)
 
 
 def overlays_for(case: Case) -> list[Path]:
@@ -45,22 +51,17 @@ def overlays_for(case: Case) -> list[Path]:
 
 def optional_libraries(case: Case) -> list[str]:
     """Those that the job's settings need, and those among the `packages` that its plan asks the user to install."""
-    train, packages = case.get("train", {}), case.get("packages", [])
+    wanted = trainer_of(case).optional_libraries({"train": {}} | case) + case.get("packages", [])
     names = list(case.get("kernels", {}))
-    if train.get("enable_liger_kernel") or train.get("use_liger_kernel") or "liger-kernel" in packages:
+    if "liger-kernel" in wanted:
         names.append(f"liger-kernel-{case['stack']['liger-kernel']}")
-    if names:
+    if names or "triton" in wanted:
         names.append("triton")
-    is_quantized = any(train.get(key) for key in ("quantization_bit", "load_in_4bit", "load_in_8bit"))
-    if is_quantized or "bit" in train.get("optim", "") or "bitsandbytes" in packages:
-        names.append("bitsandbytes")
-    if is_trl(case) and case["stack"]["transformers"] != TRL_STACK["transformers"]:
-        names.append(f"transformers-{case['stack']['transformers']}")
-    return names
+    return names + ["bitsandbytes"] * ("bitsandbytes" in wanted)
 
 
 def trainer_options(case: Case) -> list[str]:
-    return ["--trl", case["command"]] if is_trl(case) else []
+    return ["--runner", trainer_of(case).TRACER, "--command", case.get("command", "")]
 
 
 def run_module(module: str, arguments: list[Any], case: Case, log: Path) -> None:

@@ -1,7 +1,6 @@
 """Runs many cases on the live stack, and says how memplan did."""
 
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -46,14 +45,23 @@ def parse_plan(plan: WrittenPlan, case: Case, log: Path) -> None:
     stack.parse_plan(plan.folder, case | {"packages": plan.answer["packages"]}, log)
 
 
-def try_job(case: Case, folder: Path) -> Outcome:
+def uses_fsdp(case: Case) -> bool:
+    return "accelerate" in case or any(key.startswith("fsdp") for key in case["train"])
+
+
+def try_job(case: Case, folder: Path, parses_plan: bool) -> Outcome:
     try:
         case = case | {"traced": stack.trace(case, folder)}
+        (folder / "case.json").write_text(json.dumps(case))
     except stack.StackError as error:
         print(f"FAIL {case['id']}: {error}", flush=True)
         return Outcome(case)
-    figure, miss = compare.worst_error(case)
-    plan = None if "fsdp" in case["train"] or "accelerate" in case else write_plan(case, folder)
+    try:
+        figure, miss = compare.worst_error(case)
+        plan = write_plan(case, folder) if parses_plan and not uses_fsdp(case) else None
+    except RuntimeError as error:
+        print(f"MISS {error}", flush=True)
+        return Outcome(case, 1.0)
     refusal = ""
     try:
         if plan:
@@ -65,10 +73,10 @@ def try_job(case: Case, folder: Path) -> Outcome:
     return Outcome(case, abs(miss), plan, not refusal)
 
 
-def run(cases: list[Case], folder: Path, record: Path | None) -> bool:
+def run(cases: list[Case], folder: Path, record: Path | None, parses_plans: bool = True) -> bool:
     count = len(cases)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        outcomes = list(pool.map(lambda case: try_job(case, folder / case["id"]), cases))
+    with ThreadPoolExecutor(stack.WORKERS) as pool:
+        outcomes = list(pool.map(lambda case: try_job(case, folder / case["id"], parses_plans), cases))
     errors = [outcome.error for outcome in outcomes if outcome.error is not None]
     if not errors:
         raise stack.StackError("no job could be traced")

@@ -15,7 +15,7 @@ NAME = "memplan-measure"
 LARGEST_BYTES = 60_000_000
 PROCESSORS = ("x86_64", "aarch64")
 PYTHONS = ("3.11", "3.12", "3.13")  # LLaMA-Factory needs 3.11.
-SOURCES = ["validation/__init__.py", "validation/cases.py", "validation/events.py", "validation/measure/*.py"]
+SOURCES = ["validation/*.py", "validation/trainers/*.py", "validation/measure/*.py"]
 SOURCES += ["validation/tracer/*.py", "validation/tracer/*.cpp", "model_specs/data/models.tsv", "LICENSE"]
 
 # The bundle has its own transformers, because LLaMA-Factory works with few versions and memplan is traced on those.
@@ -40,7 +40,7 @@ def wheels_for(processor: str, python: str) -> list[str]:
 
 
 def add_packages(folder: Path) -> None:
-    stacks = {row["name"]: row["packages"] for row in read_table(ROOT / "validation" / "stacks.tsv")}
+    stacks = {row["name"]: row["packages"] for row in read_table(ROOT / "validation" / "stacks" / "llamafactory.tsv")}
     install(f"{stacks[INSTALLED_STACK]} {PURE_PACKAGES}", folder / "any")
     for processor in PROCESSORS:
         install(PACKAGES_FOR_A_PROCESSOR, folder / processor, *wheels_for(processor, PYTHONS[0]))

@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-PROGRAMS = ("llamafactory-cli", "trl", "torchrun", "deepspeed", "accelerate", "python")
+PROGRAMS = ("llamafactory-cli", "trl", "swift", "megatron", "axolotl", "torchrun", "deepspeed", "accelerate", "python")
 STAND_IN = """#!/bin/sh
 here=$(dirname "$0")
 test -e "$here/words" && : >"$here/twice"
@@ -113,7 +113,7 @@ def dispatch(words: list[str]) -> None:
     elif name == "llamafactory-cli":
         importlib.import_module("llamafactory.launcher").launch()
     else:
-        runpy.run_module("trl.cli" if name == "trl" else "accelerate.commands.accelerate_cli", run_name="__main__")
+        next(iter(importlib.metadata.entry_points(group="console_scripts", name=name))).load()()
 
 
 @contextlib.contextmanager
@@ -128,15 +128,17 @@ def on_node_of(cards: int) -> Iterator[None]:
     with (
         mock.patch.object(torch.cuda, "device_count", count_devices),
         mock.patch.object(type(deepspeed.get_accelerator()), "device_count", count_devices),
-        mock.patch("llamafactory.extras.misc.get_device_count", count_devices),
-        mock.patch("llamafactory.extras.misc.find_available_port", return_value=29500),
-        mock.patch("llamafactory.train.tuner.run_exp", run_alone),
         mock.patch("accelerate.utils.launch.is_port_in_use", return_value=False),
         mock.patch("torch.distributed.run.run", run_torchrun),
         mock.patch("accelerate.commands.launch.is_rich_available", return_value=False),
         mock.patch("subprocess.run", start_process),
         mock.patch("subprocess.Popen", start_process),
+        contextlib.ExitStack() as patches,
     ):
+        if "llamafactory" in sys.modules:
+            patches.enter_context(mock.patch("llamafactory.extras.misc.get_device_count", count_devices))
+            patches.enter_context(mock.patch("llamafactory.extras.misc.find_available_port", return_value=29500))
+            patches.enter_context(mock.patch("llamafactory.train.tuner.run_exp", run_alone))
         yield
 
 

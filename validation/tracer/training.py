@@ -1,5 +1,6 @@
 """Runs LLaMA-Factory for a few optimizer steps, and says when each phase starts."""
 
+import dataclasses
 import importlib.machinery
 import importlib.util
 import itertools
@@ -93,6 +94,22 @@ def read_arguments(words: list[str]) -> dict[str, Any]:
 
     sys.argv = words
     return dict(read_args())
+
+
+def parse_plan(command: str, script: Path, devices: int) -> tuple[str, Any]:
+    make_llamafactory_importable()
+    from llamafactory.hparams import get_train_args
+
+    sys.argv = ["llamafactory-cli", str(script.with_name("train.yaml"))]
+    model_args, _, training_args, _, _ = get_train_args()
+    return model_args.model_name_or_path, training_args
+
+
+def keys() -> list[str]:
+    make_llamafactory_importable()
+    from llamafactory.hparams import parser
+
+    return [field.name for part in parser._TRAIN_ARGS for field in dataclasses.fields(part) if field.init]
 
 
 def train(

@@ -1,5 +1,6 @@
 """Runs TRL's own `sft` or `dpo` script for a few optimizer steps."""
 
+import dataclasses
 import importlib
 import os
 import tempfile
@@ -11,7 +12,8 @@ import tokenizers
 import transformers
 import yaml
 
-from validation.tracer import training
+from validation import launch_script
+from validation.tracer import training, trl_launch
 
 
 def stand_in_for_tokenizer() -> None:
@@ -35,6 +37,22 @@ def stand_in_for_dataset(command: str, tokens: int, rows: dict[str, int]) -> Non
 def let_dpo_start() -> None:
     """TRL 0.24's DPOTrainer writes to this attribute, which transformers 5 removed. It holds no tensor."""
     transformers.PreTrainedModel.warnings_issued = {}
+
+
+def read_arguments(words: list[str]) -> dict[str, Any]:
+    flags = {flag.removeprefix("--"): value for flag, value in zip(words[1::2], words[2::2], strict=True)}
+    return dict(yaml.safe_load(Path(flags.pop("config")).read_text()) | flags)
+
+
+def parse_plan(command: str, script: Path, devices: int) -> tuple[str, Any]:
+    _, training_args, model_args, _ = trl_launch.parse(command, launch_script.command_of(script), devices)
+    return model_args.model_name_or_path, training_args
+
+
+def keys() -> list[str]:
+    parsers = [importlib.import_module(f"trl.scripts.{command}").make_parser() for command in ("sft", "dpo")]
+    parts = [part for parser in parsers for part in parser.dataclass_types]
+    return [field.name for part in parts for field in dataclasses.fields(part) if field.init]
 
 
 def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: training.Mark) -> int:
