@@ -159,11 +159,6 @@ Program find_program(const LauncherCall& call, Request& request) {
   return {.arguments = 1, .config_flag = "config"};
 }
 
-void take_config(const std::string& path, Request& request) {
-  if (!request.config.empty()) throw InputError(path + ": a second config; keep one");
-  request.config = std::filesystem::path(request.launch.folder) / path;
-}
-
 // LLaMA-Factory's hparams/parser.py, read_args, takes a config and `key=value`, or else only flags. TRL's
 // scripts/utils.py, TrlParser.parse_args_and_config, takes flags, one of which names the config.
 void read_arguments(std::span<const std::string> words, const Program& program, Request& request) {
@@ -176,15 +171,16 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
     take_config(overrides.front(), request);
     overrides.erase(overrides.begin());
   }
-  const bool takes_overrides =
-      !launch.is_pasted || (!request.config.empty() && (program.config_flag.empty() || has_config));
+  const bool takes_overrides = !launch.is_pasted || (!program.takes_flags_after_config && !request.config.empty() &&
+                                                     (program.config_flag.empty() || has_config));
   for (const std::string& word : overrides) {
     if (word.find('=') == std::string::npos || !takes_overrides) refuse_stray(word, "");
   }
-  if (has_config && launch.is_pasted && !program.config_flag.empty() && launch.script.empty()) {
+  const bool stands_alone = has_config && launch.is_pasted && !program.takes_flags_after_config;
+  if (stands_alone && !program.config_flag.empty() && launch.script.empty()) {
     refuse_stray(flags.front().values.front(), "");
   }
-  if (has_config && launch.is_pasted && flags.size() > 1) {
+  if (stands_alone && flags.size() > 1) {
     throw InputError(
         fmt::format("--{0}: after a config file the trainer takes no flags; write {0}=VALUE", flags[1].name));
   }
@@ -212,6 +208,11 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
 
 }  // namespace
 
+void take_config(const std::string& path, Request& request) {
+  if (!request.config.empty()) throw InputError(path + ": a second config; keep one");
+  request.config = std::filesystem::path(request.launch.folder) / path;
+}
+
 void add_pasted_command(const std::vector<std::string>& words, const Host& host, Request& request) {
   const ShellCommand shell = read_shell_line(words, host.variable("HOME"));
   const LauncherCall call = read_launcher(shell.words);
@@ -222,12 +223,25 @@ void add_pasted_command(const std::vector<std::string>& words, const Host& host,
             .unknown_variables = shell.unknown_variables};
   const Program program = find_program(call, request);
   request.command = program.command;
-  read_arguments(std::span(call.program).subspan(program.arguments), program, request);
+  const std::span arguments = std::span(call.program).subspan(program.arguments);
+  if (program.read_arguments) {
+    program.read_arguments(arguments, request);
+  } else {
+    read_arguments(arguments, program, request);
+  }
 
   Environment environment = read_environment(request.environment);
   for (const auto& [name, value] : environment) std::erase(launch.unknown_variables, name);
   environment.insert(shell.environment.begin(), shell.environment.end());
   LauncherCall launcher = call;
+  if (program.launcher) {
+    for (const std::string& name : launch.unknown_variables) environment[name] = '$' + name;
+    Words started = program.launcher(request, environment, host);
+    for (const std::string& name : launch.unknown_variables) environment.erase(name);
+    started.push_back(call.program.front());
+    launcher = read_launcher(started);
+    launch.launcher = launcher.launcher;
+  }
   launcher.launcher = launch.launcher;
   count_ranks(launcher, program.reads_node_variables, environment, request);
   request.environment.clear();
