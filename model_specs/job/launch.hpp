@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,10 @@ struct Launch {
   std::optional<Count> visible_devices;  // on each node
   Environment placement;                 // the variables that choose the devices, and those that name the first node
   std::vector<std::string> unknown_variables;  // that are set from others, which only the user's shell knows
+  std::vector<std::string> shell_scripts;      // that the command was read from
+  std::vector<std::string> assumptions;        // that reading those took, as sentences
+  // The files that the shell writes before the job, by absolute path. Only running it could tell those without text.
+  std::map<std::string, std::optional<std::string>> written;
 };
 
 }  // namespace memplan

@@ -32,6 +32,7 @@ std::vector<std::string> files_of(const Request& request, const Sources& sources
     if (document) files.push_back(document->source());
   }
   for (const auto& [name, document] : sources.others) files.push_back(document.source());
+  files.insert(files.end(), request.launch.shell_scripts.begin(), request.launch.shell_scripts.end());
   if (sources.reference) files.push_back(sources.reference->source);
   return files;
 }
@@ -70,7 +71,8 @@ Sources TransformersTrainer::read(const Request& request, const Document& config
   if (request.is_local) warn_of_local_devices(sources.hardware, warnings);
 
   const Fields train(sources.train);
-  const ConfigFolder folder(host, request.config, launch.folder);
+  const bool is_in_script = request.config.empty() && !launch.shell_scripts.empty();
+  const ConfigFolder folder(host, is_in_script ? launch.shell_scripts.front() : request.config, launch.folder);
   sources.model = std::make_shared<ModelSpec>(
       find_model(train, "model_name_or_path", folder, sources.environment, request.assumed_family, warnings));
   sources.stack =

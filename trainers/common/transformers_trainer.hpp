@@ -11,18 +11,10 @@
 #include "model_specs/job/trainer.hpp"
 #include "trainers/common/config_folder.hpp"
 #include "trainers/common/keys.hpp"
+#include "trainers/common/program.hpp"
 #include "trainers/common/versions.hpp"
 
 namespace memplan {
-
-// Where a trainer's own program stands in a pasted command.
-struct Program {
-  std::size_t arguments = 0;          // the index of the first word that it gets
-  std::string command;                // what it is told to run
-  std::string config_flag;            // that names its config, unless that is its first argument
-  bool is_launcher = false;           // It starts the ranks itself.
-  bool reads_node_variables = false;  // It then takes NNODES and NPROC_PER_NODE.
-};
 
 // What trainers share by building on transformers' Trainer: its keys, DeepSpeed, FSDP, accelerate and the Hub.
 class TransformersTrainer : public Trainer {
