@@ -99,20 +99,29 @@ std::string back_end_in_words(const Job& job) {
                         : offload.pins_memory ? "offloaded"
                                               : "offloaded to unpinned RAM");
   }
+  if (job.sequence.ranks() > 1) text += fmt::format(", sequences split over {} devices", job.sequence.ranks());
   return text;
 }
+
+namespace {
+
+const char* checkpointing_in_words(const Job& job) {
+  if (job.checkpoints) return job.checkpointing == Checkpointing::offloaded ? "offloaded" : "on";
+  return job.fsdp() && job.fsdp()->checkpoints != Fsdp::Checkpoints::none ? "by FSDP" : "off";
+}
+
+}  // namespace
 
 std::string in_short(const Job& job) {
   const std::string text = back_end_in_words(job);
   if (job.megatron()) {
     return text + fmt::format(", micro-batch {}, recomputation {}", job.batch, job.checkpoints ? "on" : "off");
   }
-  return text + fmt::format(", micro-batch {}, checkpointing {}{}{}{}", job.batch,
-                            !job.checkpoints                                ? "off"
-                            : job.checkpointing == Checkpointing::offloaded ? "offloaded"
-                                                                            : "on",
+  return text + fmt::format(", micro-batch {}, checkpointing {}{}{}{}{}{}", job.batch, checkpointing_in_words(job),
+                            job.activation_offload ? ", activations offloaded" : "",
                             job.attention == Attention::flash ? ", FlashAttention-2" : "",
-                            job.uses_liger ? ", Liger" : "", job.packs ? ", packed" : "");
+                            job.uses_liger ? ", Liger" : "", job.packs ? ", packed" : "",
+                            job.is_padding_free ? ", padding-free" : "");
 }
 
 }  // namespace memplan

@@ -8,6 +8,8 @@ namespace memplan {
 struct Fsdp {
   enum class Wrapping { none, by_layer, by_size };
   enum class Prefetch { none, before_gradients, after_gradients };
+  // Its own checkpointing, which is not reentrant. Older accelerate has FSDP 2 wrap each module of a layer instead.
+  enum class Checkpoints { none, layers, parts_of_layers };
 
   int version = 1;
   Count group = 1;         // the ranks that share one copy of the model
@@ -17,6 +19,7 @@ struct Fsdp {
   Wrapping wrapping = Wrapping::none;
   Count fewest_wrapped = 0;  // parameters, if by size
   Prefetch backward_prefetch = Prefetch::none;
+  Checkpoints checkpoints = Checkpoints::none;
   bool prefetches_forward = false;
   bool keeps_original_parameters = true;
   bool broadcasts_weights = true;

@@ -7,12 +7,14 @@
 
 #include "model_specs/families/dtype.hpp"
 #include "model_specs/families/model.hpp"
+#include "model_specs/job/activation_offload.hpp"
 #include "model_specs/job/deepspeed.hpp"
 #include "model_specs/job/fsdp.hpp"
 #include "model_specs/job/megatron.hpp"
 #include "model_specs/job/objective.hpp"
 #include "model_specs/job/parallelism.hpp"
 #include "model_specs/job/recipe.hpp"
+#include "model_specs/job/sequence_parallel.hpp"
 
 namespace memplan {
 
@@ -62,6 +64,7 @@ struct Job {
   Objective objective;
   Recipe recipe;
   Parallelism parallelism;
+  SequenceParallel sequence;
   Tuning tuning = Tuning::lora;
   Lora lora;
   std::optional<Lora> merged_adapter;  // as the model loads
@@ -73,6 +76,7 @@ struct Job {
   Attention attention = Attention::sdpa;
   bool checkpoints = true;
   Checkpointing checkpointing = Checkpointing::reentrant;
+  std::optional<ActivationOffload> activation_offload;
   bool uses_liger = false;
   bool uses_linear_attention_kernels = false;
   bool adds_embedding_noise = false;
@@ -83,6 +87,7 @@ struct Job {
   Count cutoff = 0;
   bool packs = false;
   bool separates_packed = false;  // Samples in one row do not attend to each other.
+  bool is_padding_free = false;   // The samples of a micro-batch are joined into one row.
   Count batch = 0;
   Count accumulation = 0;
   std::optional<Count> eval_batch;  // if it evaluates
@@ -107,7 +112,8 @@ struct Job {
   const Megatron* megatron() const { return std::get_if<Megatron>(&parallelism); }
 
   int zero_stage() const { return deepspeed() ? deepspeed()->stage : 0; }
-  Count ranks_per_model() const;  // that share one batch
+  Count ranks_per_model() const;  // among which one copy of the weights is cut
+  Count ranks_per_batch() const { return ranks_per_model() * sequence.ranks(); }
 };
 
 }  // namespace memplan

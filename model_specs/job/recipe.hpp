@@ -1,6 +1,7 @@
 #pragma once
 
 #include <variant>
+#include <vector>
 
 #include "model_specs/families/dtype.hpp"
 #include "support/units.hpp"
@@ -28,11 +29,23 @@ struct SequenceValues {};
 using Loss =
     std::variant<ModelLoss, ModelLossWithMetrics, SequenceLogProbabilities, RowwiseLogProbabilities, SequenceValues>;
 
+// A change of dtype that a trainer makes to a part of the loaded model. Quantized weights stay as they are.
+struct Cast {
+  enum class Of { all, norms, embeddings, head, routers, adapters, trainable };
+
+  Of part;
+  DType dtype;
+};
+
 // What a trainer's code does and its settings do not say, as data. Each trainer's recipe.cpp names its sources.
 struct Recipe {
   // Loading.
   bool loads_on_host = false;  // Each rank then builds the whole model in RAM, and the engine moves it to the device.
-  bool widens_trainable = false;  // What trains is cast to fp32 once it is loaded. PEFT's adapters always are.
+  bool widens_trainable = false;  // What trains is cast to fp32 once it is loaded.
+  bool widens_adapters = true;    // PEFT's `autocast_adapter_dtype`. If not, they take the dtype of their base layer.
+  // PEFT's k-bit preparation (utils/other.py, prepare_model_for_kbit_training) casts `all` to fp32 before the adapters.
+  std::vector<Cast> casts_before_adapters;
+  std::vector<Cast> casts_after_adapters;
   bool freezes_reference = true;  // If not, autocast keeps its copies of a reference model's fp32 weights too.
   bool fsdp_shards_reference = true;
 

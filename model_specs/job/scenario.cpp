@@ -16,7 +16,8 @@ Count Scenario::longest_supported() const {
   constexpr double kMostScores = 0x1p48;
   const Count samples = std::max(job.batch, job.eval_batch.value_or(1)) * (job.takes_pairs() ? 2 : 1);
   const Count heads = model.attention() ? model.attention()->heads : 1;
-  const auto by_scores = static_cast<Count>(std::sqrt(kMostScores / static_cast<double>(samples * heads)));
+  const Count squares = job.is_padding_free && job.attention != Attention::flash ? samples * samples : samples;
+  const auto by_scores = static_cast<Count>(std::sqrt(kMostScores / static_cast<double>(squares * heads)));
   return std::min({kLongestSample, kMostTokens / samples, by_scores});
 }
 

@@ -34,7 +34,8 @@ struct Scenario {
   std::shared_ptr<const Dataset> data;  // if the lengths are known
   Schedule schedule;                    // read only then
 
-  Count data_ranks() const { return cluster.ranks / job.ranks_per_model(); }  // that get batches of their own
+  Count replicas() const { return cluster.ranks / job.ranks_per_model(); }    // that reduce their gradients together
+  Count data_ranks() const { return cluster.ranks / job.ranks_per_batch(); }  // that get batches of their own
   Count longest_sample() const;                                               // of those that it trains on
   // The limit on a sample's length with these batches, which keeps every byte count within 64 bits.
   Count longest_supported() const;

@@ -35,7 +35,7 @@ Count largest_partition(const Scenario& scenario) {
   const TunedModel model(scenario);
   Count largest = 0;
   for (const Parameters& group : model.optimizer_groups()) {
-    largest = std::max(largest, ceil_div(numel_of(group), scenario.data_ranks()));
+    largest = std::max(largest, ceil_div(numel_of(group), scenario.replicas()));
   }
   return config->stage == 3 && config->sub_group > 0 ? std::min(largest, config->sub_group) : largest;
 }

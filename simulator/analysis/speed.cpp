@@ -72,6 +72,8 @@ std::vector<std::string> speed_traits(const Scenario& scenario) {
            {offload && !offload.pins_memory, "unpinned offload"},
            {zero.optimizer_offload.to_nvme() || zero.parameter_offload.to_nvme(), "NVMe"},
            {job.checkpoints && job.checkpointing == Checkpointing::offloaded, "offloaded checkpoints"},
+           {job.activation_offload.has_value(), "offloaded activations"},
+           {job.sequence.ranks() > 1, "sequence parallelism"},
            {job.attention == Attention::eager, "eager attention"},
            {job.attention == Attention::sdpa, "SDPA"},
            {job.uses_liger, "Liger"},

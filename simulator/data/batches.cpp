@@ -1,15 +1,39 @@
 #include "simulator/data/batches.hpp"
 
+#include <utility>
+
 namespace memplan {
 
-Batch make_batch(const BatchShape& shape, const Scenario& scenario) {
+namespace {
+
+// transformers' data/data_collator.py, DataCollatorWithFlattening, and its like in each trainer.
+BatchShape as_model_gets(BatchShape shape, const Job& job) {
+  if (job.is_padding_free) {
+    shape.length = round_up(shape.real_tokens(), job.recipe.padding_multiple);
+    shape.joined = std::exchange(shape.samples, 1);
+    shape.padding = 0;
+    shape.has_position_ids = true;
+    shape.has_square_mask = false;
+  }
+  shape.split = job.sequence;
+  shape.length = ceil_div(shape.length, job.sequence.ranks());
+  shape.padding = ceil_div(shape.padding, job.sequence.ranks());
+  return shape;
+}
+
+}  // namespace
+
+Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
+  const BatchShape shape = as_model_gets(collated, scenario.job);
   const ModelSpec& model = scenario.model;
   const DType dtype = scenario.job.recipe.input_dtype;
   const auto ids = [&](const char* name) { return empty(name, {shape.samples, shape.length}, DType::int64); };
   Batch batch{.shape = shape, .input_ids = ids("input_ids")};
-  batch.attention_mask = shape.has_square_mask
-                             ? empty("attention_mask", {shape.samples, 1, shape.length, shape.length}, dtype)
-                             : ids("attention_mask");
+  if (shape.has_square_mask) {
+    batch.attention_mask = empty("attention_mask", {shape.samples, 1, shape.length, shape.length}, dtype);
+  } else if (shape.joined == 0) {
+    batch.attention_mask = ids("attention_mask");
+  }
   batch.labels = ids("labels");
   if (shape.has_position_ids) {
     const Count axes = model.vision ? 4 : 1;  // the place in the text, and a patch's time, height and width

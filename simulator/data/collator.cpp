@@ -59,6 +59,9 @@ BatchShape with_packing(BatchShape batch, const Scenario& scenario) {
   return batch;
 }
 
+// A padding-free batch is padded only once its samples are joined.
+Count multiple_of_samples(const Job& job) { return job.is_padding_free ? 1 : job.recipe.padding_multiple; }
+
 // Which side of a cut pair was cut is not known.
 Count side_length(Count tokens, const Row& row, const Job& job) {
   const bool may_be_longer = row.is_cut && std::max(row.tokens, row.other_tokens) < job.cutoff;
@@ -71,7 +74,7 @@ BatchShape collate(const Scenario& scenario, Count samples, Count tokens) {
   const Job& job = scenario.job;
   BatchShape batch{.samples = job.takes_pairs() ? 2 * samples : samples};
   const Count added = scenario.model.vision ? add_pictures(scenario.media, *scenario.model.vision, tokens, batch) : 0;
-  batch.length = round_up(tokens + added, job.recipe.padding_multiple);
+  batch.length = round_up(tokens + added, multiple_of_samples(job));
   batch.padding = batch.samples * (batch.length - tokens);
   return with_packing(batch, scenario);
 }
@@ -82,7 +85,9 @@ BatchShape smallest_batch(const Scenario& scenario) {
 
 BatchShape collate_ragged(const Scenario& scenario, Count samples, Count tokens) {
   BatchShape batch = collate(scenario, samples, tokens);
-  if (!scenario.job.packs && tokens > 1 && (scenario.job.recipe.padding_multiple > 1 || samples > 1)) batch.padding = 1;
+  if (!scenario.job.packs && !scenario.job.is_padding_free && tokens > 1 &&
+      (scenario.job.recipe.padding_multiple > 1 || samples > 1))
+    batch.padding = 1;
   // A batch with no picture gets the dummy's tokens on top of the cutoff, so the worst batch is that long.
   if (const Media& media = scenario.media; scenario.model.vision && media.fills_sample && media.dummy.count > 0) {
     batch.length =
@@ -159,10 +164,10 @@ Load load_of(const Scenario& scenario, const Split& split, std::span<const std::
     load.length =
         std::max(load.length, side_length(first.tokens, first, job) + tokens_of_each(dummy, *scenario.model.vision));
   }
-  load.length = round_up(load.length, job.recipe.padding_multiple);
+  load.length = round_up(load.length, multiple_of_samples(job));
   load.is_padded = load.real_tokens < load.samples * load.length;
   load.copies_mask = may_copy_mask(scenario) && load.length % kEfficientMaskAlignment != 0;
-  if (job.attention != Attention::flash) load.real_tokens = 0;
+  if (job.attention != Attention::flash && !job.is_padding_free) load.real_tokens = 0;
   return load;
 }
 

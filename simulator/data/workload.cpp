@@ -58,7 +58,7 @@ std::vector<Count> representative_ranks(const Scenario& scenario) {
   Recording unused;
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
   const TunedModel model(scenario);
-  std::vector<Count> ranks = FlatLayout(model, *config, scenario.data_ranks()).representative_ranks();
+  std::vector<Count> ranks = FlatLayout(model, *config, scenario.replicas()).representative_ranks();
   for (Count& rank : ranks) rank *= config->tensor_ranks;
   return ranks;
 }

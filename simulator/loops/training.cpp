@@ -3,6 +3,7 @@
 #include "simulator/data/batches.hpp"
 #include "simulator/loops/pipeline.hpp"
 #include "simulator/losses/objectives.hpp"
+#include "simulator/strategies/activation_offload.hpp"
 #include "simulator/strategies/engine.hpp"
 
 namespace memplan {
@@ -16,6 +17,7 @@ constexpr std::size_t kEventsPerLayer = 16384;  // a guess, to spare the copying
 Job without_training(Job job) {
   job.tuning = Tuning::none;
   job.merged_adapter.reset();
+  job.recipe.casts_before_adapters = job.recipe.casts_after_adapters = {};
   job.checkpoints = job.adds_embedding_noise = job.adds_balancing_loss = job.upcasts_logits = job.upcasts_norms = false;
   return job;
 }
@@ -133,6 +135,8 @@ class TrainingLoop {
   bool micro_step(const Batch& batch, bool ends_step) {
     Runtime& state = runtime();
     enter_pass(Phase::forward);
+    const std::shared_ptr<SavedTensorHooks> offload = make_activation_offload(job_, model_);
+    const Scoped hooks(state.saved_tensor_hooks, offload.get());
     Tensor loss = compute_loss(job_, *engine_, reference_.get(), batch);
     end_pass();
     if (!should_continue()) return false;

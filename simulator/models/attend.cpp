@@ -1,5 +1,7 @@
 #include "simulator/models/attend.hpp"
 
+#include <algorithm>
+
 #include "simulator/operators/attention.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
@@ -63,7 +65,8 @@ Tensor attend_with_flash(Heads& heads, const AttentionCall& call) {
   const Heads states{transpose(heads.query, 1, 2), transpose(heads.key, 1, 2), transpose(heads.value, 1, 2)};
   const BatchShape& batch = call.batch;
   if (!call.mask) {
-    return flash_attention(states.query, states.key, states.value, batch.samples, call.dropout_rate, call.window);
+    return flash_attention(states.query, states.key, states.value, std::max(batch.samples, batch.joined),
+                           call.dropout_rate, call.window);
   }
 
   const Count slots = batch.samples * batch.length;

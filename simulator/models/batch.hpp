@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model_specs/job/media.hpp"
+#include "model_specs/job/sequence_parallel.hpp"
 
 namespace memplan {
 
@@ -13,6 +14,9 @@ struct BatchShape {
   bool has_square_mask = false;  // made by the collator, to keep packed samples apart
   Pictures images;               // of all samples
   Pictures frames;
+  // These two are set in the batch that the model gets, whose samples and length are then those of its own rows.
+  Count joined = 0;  // the samples in the one row of a padding-free batch
+  SequenceParallel split;
 
   auto operator<=>(const BatchShape&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
   bool is_padded() const { return padding > 0; }

@@ -51,17 +51,37 @@ Tensor DecoderLayer::operator()(const Tensor& hidden, const LayerInputs& inputs)
   return enter(hidden, [&](const Tensor& x) { return wrapper(run, x, argument); });
 }
 
+Block::Forward DecoderLayer::mixer_again(const LayerInputs& inputs) const {
+  return [this, inputs](const Tensor& x, const Tensor&) {
+    Tensor weights;
+    return (*mixer_)(x, {inputs.batch, inputs.mask, inputs.rotary, runtime().in_backward ? nullptr : inputs.collected},
+                     weights);
+  };
+}
+
+Block::Forward DecoderLayer::mlp_again(Collected* collected) const {
+  return [this, collected](const Tensor& x, const Tensor&) {
+    return (*mlp_)(x, runtime().in_backward ? nullptr : collected);
+  };
+}
+
 Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) const {
   return call(hidden, [&](const Tensor& input) {
     Tensor attention_weights;
-    Tensor x = (*first_norm_)(input);
-    x = (*mixer_)(x, inputs, attention_weights);
-    if (mixer_output_norm_ != nullptr) x = (*mixer_output_norm_)(x);
+    // A part that is wrapped may run again later, so it then owns its inputs.
+    const bool wraps = wrapper_of_parts != nullptr && runtime().grad_enabled;
+    const auto normed = [&](const Norm* norm, const Tensor& x) {
+      if (!wraps) return (*norm)(x);
+      return wrapper_of_parts([norm](const Tensor& y, const Tensor&) { return (*norm)(y); }, x, {});
+    };
+    Tensor x = normed(first_norm_, input);
+    x = wraps ? wrapper_of_parts(mixer_again(inputs), x, {}) : (*mixer_)(x, inputs, attention_weights);
+    if (mixer_output_norm_ != nullptr) x = normed(mixer_output_norm_, x);
     x = add({input, dropout(x, residual_dropout_)});
     const Tensor residual = x;
-    x = (*second_norm_)(x);
-    x = (*mlp_)(x, inputs.collected);
-    if (mlp_output_norm_ != nullptr) x = (*mlp_output_norm_)(x);
+    x = normed(second_norm_, x);
+    x = wraps ? wrapper_of_parts(mlp_again(inputs.collected), x, {}) : (*mlp_)(x, inputs.collected);
+    if (mlp_output_norm_ != nullptr) x = normed(mlp_output_norm_, x);
     return add({residual, dropout(x, residual_dropout_)});
   });
 }

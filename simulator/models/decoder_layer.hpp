@@ -17,6 +17,8 @@ class DecoderLayer final : public Block {
 
  private:
   Tensor forward(const Tensor& hidden, const LayerInputs& inputs) const;
+  Forward mixer_again(const LayerInputs& inputs) const;
+  Forward mlp_again(Collected* collected) const;
 
   double residual_dropout_;
   TokenMixer* mixer_ = nullptr;

@@ -81,6 +81,7 @@ class Block : public Module {
   // `mask` is empty where it is one of those.
   using Wrapper = Tensor (*)(const Forward& forward, const Tensor& hidden, const Tensor& mask);
   Wrapper wrapper = nullptr;
+  Wrapper wrapper_of_parts = nullptr;  // The same for each of its own modules.
 
  protected:
   template <typename Run>

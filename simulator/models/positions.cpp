@@ -107,7 +107,9 @@ void rotate(Tensor& query, Tensor& key, const RotaryTables& given, const Rotary&
 
 Tensor attention_mask(Attention attention, const BatchShape& batch, Count window, DType dtype, bool always) {
   const Tensor padding = empty("to", {batch.samples, batch.length}, DType::boolean);
-  const bool is_purely_causal = !always && !batch.is_padded() && (window == 0 || batch.length < window);
+  // masking_utils.py, find_packed_sequence_indices, tells joined samples apart by their positions.
+  const bool is_purely_causal =
+      !always && batch.joined == 0 && !batch.is_padded() && (window == 0 || batch.length < window);
   if (attention == Attention::flash) return batch.is_padded() ? padding : Tensor();
   if (attention == Attention::sdpa && is_purely_causal) return {};
   if (runtime().behaviour.masks_are_additive) return additive_mask(attention, batch, window, dtype);

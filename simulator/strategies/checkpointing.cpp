@@ -74,12 +74,16 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
  public:
   using Saved = std::array<Tensor, kMaxSaved>;
 
-  Frame(Block::Forward forward, Tensor hidden, Tensor mask)
-      : forward_(std::move(forward)), hidden_(std::move(hidden)), mask_(std::move(mask)) {}
+  Frame(Block::Forward forward, const Tensor& hidden, const Tensor& mask)
+      : forward_(std::move(forward)), needed_gradient_{hidden.requires_grad(), mask && mask.requires_grad()} {
+    inputs_.saved = {hidden, mask};
+    inputs_.scope = runtime().scope;
+    if (SavedTensorHooks* outer = runtime().saved_tensor_hooks; outer && runtime().grad_enabled) outer->pack(inputs_);
+  }
 
-  Tensor run() {
+  Tensor run(const Tensor& hidden, const Tensor& mask) {
     const Scoped hooks(runtime().saved_tensor_hooks, this);
-    return forward_(hidden_, mask_);
+    return forward_(hidden, mask);
   }
 
   void before_kernel(Inputs inputs) override {
@@ -115,6 +119,11 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
  private:
   struct Complete {};
 
+  // They are saved as any operator's are, so the hooks around the checkpoint may take them.
+  struct SavedInputs final : Node {
+    Gradients apply(const Tensor& /*grad*/) override { return {}; }
+  };
+
   static bool has_any(const Saved& saved) {
     return std::ranges::any_of(saved, [](const Tensor& tensor) { return bool{tensor}; });
   }
@@ -129,22 +138,30 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
   void recompute() {
     const Scoped with_grad(runtime().grad_enabled, true);
     const Autocast autocast(autocast_);
+    Saved inputs = inputs_.saved;
+    if (const std::shared_ptr<SavedTensorHooks> outer = std::exchange(inputs_.packed_by, nullptr)) {
+      outer->unpack(inputs_);
+      inputs = std::exchange(inputs_.saved, {});
+      for (std::size_t i = 0; i < kMaxSaved; ++i) {
+        if (inputs[i] && needed_gradient_[i]) inputs[i].set_requires_grad();
+      }
+    }
     try {
-      run();
+      run(inputs[0], inputs[1]);
     } catch (const Complete&) {
       return;
     }
   }
 
   Block::Forward forward_;
-  Tensor hidden_;
-  Tensor mask_;
+  SavedInputs inputs_;
+  std::array<bool, kMaxSaved> needed_gradient_;
   std::optional<DType> autocast_ = runtime().autocast;
   std::vector<bool> is_awaited_;  // for each node that saves something
   bool is_recomputed_ = false;
   std::vector<Saved> recomputed_;
   Holding holding_{[this](References& references) {
-    references.add(Holder::checkpoints, hidden_, mask_);
+    references.add(Holder::checkpoints, inputs_.saved[0], inputs_.saved[1]);
     references.add_captures(Holder::checkpoints, forward_);
     references.add(Holder::saved_tensors, recomputed_);
   }};
@@ -152,7 +169,7 @@ class Frame final : public SavedTensorHooks, public std::enable_shared_from_this
 
 Tensor non_reentrant(const Block::Forward& forward, const Tensor& hidden, const Tensor& mask) {
   hidden.set_role(Role::checkpoints);
-  return std::make_shared<Frame>(forward, hidden, mask)->run();
+  return std::make_shared<Frame>(forward, hidden, mask)->run(hidden, mask);
 }
 
 template <auto kCheckpoint, bool kOfMask>
@@ -192,6 +209,14 @@ bool seems_to_train(const Block& block, const Job& job) {
 }
 
 }  // namespace
+
+// accelerate's accelerator.py, Accelerator.prepare_model, and utils/fsdp_utils.py, fsdp2_apply_ac.
+void enable_fsdp_checkpointing(CausalLm& model, const Fsdp& fsdp) {
+  if (fsdp.checkpoints == Fsdp::Checkpoints::none) return;
+  for (Block* block : model.all<Block>()) {
+    (fsdp.checkpoints == Fsdp::Checkpoints::layers ? block->wrapper : block->wrapper_of_parts) = &non_reentrant;
+  }
+}
 
 void enable_checkpointing(CausalLm& model, const Job& job) {
   const Block::Wrapper wrapper = wrapper_for(job);

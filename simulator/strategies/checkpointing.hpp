@@ -8,4 +8,6 @@ namespace memplan {
 // Checkpoints the decoder's layers and the tower's blocks, as the job's recipe says.
 void enable_checkpointing(CausalLm& model, const Job& job);
 
+void enable_fsdp_checkpointing(CausalLm& model, const Fsdp& fsdp);
+
 }  // namespace memplan

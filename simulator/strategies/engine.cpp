@@ -15,7 +15,7 @@ namespace {
 std::unique_ptr<Engine> make_deepspeed(const TunedModel& model, const Scenario& scenario, const DeepSpeed& config,
                                        Count rank) {
   const Job& job = scenario.job;
-  const Count ranks = scenario.data_ranks();
+  const Count ranks = scenario.replicas();
   if (config.stage == 3) return make_zero3(model, job, config, ranks);
   if (config.stage > 0) return make_zero1_or_2(model, job, config, rank / job.ranks_per_model(), ranks);
   const bool is_sharded = job.half_precision == DType::bf16 && scenario.stack.behaviour.stage0_shards_bf16_optimizer;
@@ -26,7 +26,7 @@ std::unique_ptr<Engine> make_deepspeed(const TunedModel& model, const Scenario& 
 
 std::unique_ptr<Engine> make_engine(const TunedModel& model, const Scenario& scenario, Count rank) {
   const Job& job = scenario.job;
-  const Count ranks = scenario.data_ranks();
+  const Count ranks = scenario.replicas();
   const Overloaded cases{
       [&](const DataParallel&) { return make_plain_engine(model, job, ranks); },
       [&](const DeepSpeed& config) { return make_deepspeed(model, scenario, config, rank); },

@@ -7,6 +7,7 @@
 
 #include "simulator/losses/head.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/strategies/casts.hpp"
 #include "simulator/strategies/checkpointing.hpp"
 #include "simulator/strategies/model_share.hpp"
 #include "simulator/strategies/tuning.hpp"
@@ -106,6 +107,7 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
                        "leaves nothing to train; name a layer or more");
   }
   if (job.checkpoints) enable_checkpointing(model_, job);
+  if (const Fsdp* fsdp = job.fsdp(); fsdp && job.tuning != Tuning::none) enable_fsdp_checkpointing(model_, *fsdp);
   model_.embed_tokens->adds_noise = job.adds_embedding_noise;
   const DType as_loaded = job.zero_stage() == 3 ? job.half_precision.value_or(DType::fp32) : spec.dtype;
   model_.lm_head->upcasts_output = job.upcasts_logits && as_loaded != DType::fp32;
@@ -179,7 +181,7 @@ Bytes TunedModel::warm_up_bytes() const {
 }
 
 void TunedModel::load(std::optional<DType> engine_dtype) const {
-  if (job_.recipe.loads_on_host) return move_from_host(engine_dtype);
+  if (job_.recipe.loads_on_host && !spec_.quantization.packs()) return move_from_host(engine_dtype);
   load_on_device();
   end_loading();
   if (engine_dtype) cast(*engine_dtype);
@@ -221,8 +223,10 @@ void TunedModel::load_on_device() const {
       give_data(*parameter, DType::fp32);
     }
   }
+  apply_casts(job_.recipe.casts_before_adapters, false);
   if (job_.merged_adapter) merge_adapter(*job_.merged_adapter);
   load_adapters();
+  apply_casts(job_.recipe.casts_after_adapters, true);
   if (!job_.recipe.widens_trainable) return;
   for (const Parameter* parameter : trainable_) give_data(*parameter, DType::fp32);
 }
@@ -236,12 +240,31 @@ void TunedModel::load_on_host() const {
                                        layer->copies() * weight.bytes_of_scales(), DType::int8));
   }
   load_buffers();
+  apply_casts(job_.recipe.casts_before_adapters, false);
   for (const Parameter* parameter : all_) {
-    const bool is_adapter = parameter->index() >= std::ssize(base_) && !is_copy_of_module(*parameter);
-    if (is_adapter || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && job_.recipe.widens_trainable)) {
+    const bool is_added = parameter->index() >= std::ssize(base_);
+    if (is_added) parameter->tensor.impl()->dtype = dtype_when_added(*parameter);
+    const bool is_widened = is_added && !is_copy_of_module(*parameter) && job_.recipe.widens_adapters;
+    if (is_widened || is_upcast_norm(*parameter, job_) || (parameter->is_trainable() && job_.recipe.widens_trainable)) {
       parameter->tensor.impl()->dtype = DType::fp32;
     }
   }
+  apply_casts(job_.recipe.casts_after_adapters, true);
+}
+
+void TunedModel::apply_casts(const std::vector<Cast>& casts, bool has_adapters) const {
+  for (const Cast& cast : casts) {
+    for (const Parameter* parameter : parameters_of(cast.part, model_)) {
+      if (!has_adapters && parameter->index() >= std::ssize(base_)) continue;
+      if (parameter->tensor.has_data()) give_data(*parameter, cast.dtype);
+      parameter->tensor.impl()->dtype = cast.dtype;
+    }
+  }
+}
+
+// PEFT makes an adapter in the dtype that its base layer was loaded in, and copies a module as it is by then.
+DType TunedModel::dtype_when_added(const Parameter& parameter) const {
+  return is_copy_of_module(parameter) || quantized_.empty() ? base_.front()->tensor.dtype() : spec_.dtype;
 }
 
 // PEFT holds the file's tensors beside the adapter's, in float32, and then spells out and scales one layer's update at
@@ -268,13 +291,13 @@ void TunedModel::load_buffers() const {
   for (const Parameter& buffer : model_.buffers) give_data(buffer, buffer.tensor.dtype());
 }
 
-// PEFT makes them in the base layer's dtype, and then widens all but the copies of whole modules.
+// PEFT may widen all but the copies of whole modules.
 void TunedModel::load_adapters() const {
   Parameters added;
   std::ranges::copy_if(trainable_, std::back_inserter(added),
                        [&](const Parameter* p) { return p->index() >= std::ssize(base_); });
-  const DType dtype = base_.front()->tensor.dtype();
   for (const Parameter* parameter : added) {
+    const DType dtype = dtype_when_added(*parameter);
     // Under ZeRO-3 the original is gathered to be copied (PEFT's utils/other.py, ModulesToSaveWrapper.update).
     const bool gathers = is_copy_of_module(*parameter) && !base_.front()->tensor.has_data();
     const Tensor original = buffer("all_gather", Role::gathered_weights, gathers ? parameter->numel() : 0, dtype);
@@ -284,7 +307,7 @@ void TunedModel::load_adapters() const {
     if (layer->adapter) layer->adapter->initialize();
   }
   for (const Parameter* parameter : added) {
-    if (!is_copy_of_module(*parameter)) give_data(*parameter, DType::fp32);
+    if (job_.recipe.widens_adapters && !is_copy_of_module(*parameter)) give_data(*parameter, DType::fp32);
   }
 }
 

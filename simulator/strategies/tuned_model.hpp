@@ -46,6 +46,8 @@ class TunedModel {
 
  private:
   void quantize();
+  void apply_casts(const std::vector<Cast>& casts, bool has_adapters) const;
+  DType dtype_when_added(const Parameter& parameter) const;
   void load_on_device() const;
   void move_from_host(std::optional<DType> engine_dtype) const;
   Bytes warm_up_bytes() const;

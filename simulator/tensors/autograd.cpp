@@ -144,6 +144,8 @@ void backward(const Tensor& output, const Tensor& grad) {
   const Scoped in_backward(state.in_backward, true);
   const Scoped scope(state.scope, state.scope);
 
+  SavedTensorHooks* hooks = state.saved_tensor_hooks;
+
   const auto is_older = [](const Node* a, const Node* b) { return a->sequence < b->sequence; };
   std::vector<Node*> ready;  // oldest first; only a few at a time
   Node* root = output.impl()->grad_fn.get();
@@ -155,6 +157,7 @@ void backward(const Tensor& output, const Tensor& grad) {
     Node* node = ready.back();
     ready.pop_back();
     state.scope = node->scope;
+    if (hooks != nullptr) hooks->before_node();
     const bool is_packed = node->packed_by != nullptr;
     if (is_packed) std::exchange(node->packed_by, nullptr)->unpack(*node);
     if (state.observer != nullptr) state.observer->before_backward(*node);
@@ -168,6 +171,7 @@ void backward(const Tensor& output, const Tensor& grad) {
       if (node->needs(i)) fit_to_input(grads[i], *node->inputs[i].get());
     }
     if (state.observer != nullptr) state.observer->after_backward(*node);
+    if (hooks != nullptr) hooks->after_node();
     node->incoming = {};
     for (Tensor& tensor : node->saved) tensor.reset();
     for (std::size_t i = 0; i < kMaxInputs; ++i) {

@@ -23,10 +23,13 @@ inline constexpr char kAccumulateGrad[] = "accumulate_grad";
 class SavedTensorHooks {
  public:
   virtual ~SavedTensorHooks() = default;
-  virtual void before_kernel(Inputs saved) = 0;
+  virtual void before_kernel(Inputs /*saved*/) {}
   virtual void pack(Node& node) = 0;
   virtual void unpack(Node& node) = 0;
   virtual void forget(const Node& node) = 0;  // It ends without having run.
+  // Around each node of a backward pass that begins while these hooks are set.
+  virtual void before_node() {}
+  virtual void after_node() {}
 };
 
 // One operator on the tape. Backward runs nodes as PyTorch's engine does: of those that are ready, the newest first.

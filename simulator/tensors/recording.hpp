@@ -18,7 +18,7 @@ inline constexpr std::size_t kPhaseCount = 6;
 enum class Place : std::uint8_t { device, host, pinned, nvme };
 
 // Each has its own pool in the allocator. The last stands for the allocator that torch_npu can keep for workspaces.
-enum class Stream : std::uint8_t { compute, cast, gather, reduce, workspaces };
+enum class Stream : std::uint8_t { compute, cast, gather, reduce, offload, workspaces };
 
 enum class Role : std::uint8_t {
   weights,

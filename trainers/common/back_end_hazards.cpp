@@ -23,6 +23,7 @@ constexpr const char* kViews = "fsdp_original_parameters";
 constexpr const char* kTower = "fsdp_flattened_tower";
 constexpr const char* kReentry = "fsdp_reentrant_checkpoints";
 constexpr const char* kPrefetch = "fsdp_prefetched_adapters";
+constexpr const char* kTwice = "fsdp_checkpoints_twice";
 constexpr const char* kUnitsKey = "transformer_layer_cls_to_wrap";
 
 bool names_units(const Sources& sources) {
@@ -54,6 +55,10 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
         {kUnits, fmt::format("this model names a class of layer that it does not have, so accelerate stops; set "
                              "fsdp_{}: {}",
                              kUnitsKey, family.fsdp_units)});
+  }
+  // transformers' trainer.py, Trainer.create_accelerator_and_postprocess.
+  if (job.checkpoints && fsdp.checkpoints != Fsdp::Checkpoints::none) {
+    scenario.hazards.push_back({kTwice, fmt::format("the Trainer refuses {} together with FSDP's own activation_checkpointing; turn one off", scenario.key_of(Setting::checkpointing))});
   }
   // torch/optim/adam.py, _fused_adam, does not take the shape of ShardedGradScaler's `found_inf`.
   if (fsdp.version == 1 && job.half_precision == DType::fp16 && job.optimizer == OptimizerKind::fused_adamw) {
@@ -232,6 +237,7 @@ void mend_back_end_hazard(const std::string& id, Sources& sources) {
   if (id == kSearch && !needs_search(resolve(sources))) sources.train.set("ddp_find_unused_parameters", false);
   if (id == kUnused) sources.train.set("ddp_find_unused_parameters", true);
   if (id == kScaler) sources.train.set("optim", "adamw_torch");
+  if (id == kTwice) set_fsdp_key("activation_checkpointing", false, sources);
   if (id == kPrefetch) set_fsdp_key("forward_prefetch", false, sources);
   if (id == kViews || id == kTower) set_fsdp_key("use_orig_params", id == kTower, sources);
   if (id == kReentry && is_set_by_trainer(sources)) {

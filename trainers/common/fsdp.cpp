@@ -57,6 +57,8 @@ void read_shared_keys(const Fields& config, bool efficient_by_default, Fsdp& fsd
   fsdp.backward_prefetch = static_cast<Fsdp::Prefetch>(
       (option_of(config, prefetch, {"backward_pre", "backward_post", "no_prefetch"}, 2) + 1) % 3);
   fsdp.prefetches_forward = config.flag("forward_prefetch");
+  const bool checkpoints = config.flag("activation_checkpointing", fsdp.checkpoints != Fsdp::Checkpoints::none);
+  fsdp.checkpoints = checkpoints ? Fsdp::Checkpoints::layers : Fsdp::Checkpoints::none;
   fsdp.keeps_original_parameters = config.flag("use_orig_params", true);
   fsdp.broadcasts_weights = config.flag("sync_module_states", true);
   fsdp.fills_from_rank0 = config.flag("cpu_ram_efficient_loading", efficient_by_default);
@@ -127,6 +129,16 @@ void apply_trainers(const Sources& sources, const Fields& config, Fsdp& fsdp, Wa
   }
 }
 
+// accelerate checkpoints the modules that its wrapping policy picks (utils/fsdp_utils.py, fsdp2_apply_ac).
+void settle_checkpoints(const Sources& sources, Fsdp& fsdp) {
+  if (fsdp.wrapping != Fsdp::Wrapping::by_layer) {
+    throw InputError("FSDP's activation_checkpointing is modelled only where FSDP wraps each of the model's layers");
+  }
+  if (fsdp.version == 2 && !sources.stack.is_at_least("accelerate", {1, 15})) {
+    fsdp.checkpoints = Fsdp::Checkpoints::parts_of_layers;
+  }
+}
+
 }  // namespace
 
 std::optional<Document> find_fsdp_config(const Fields& train, const ConfigFolder& folder) {
@@ -166,6 +178,7 @@ std::optional<Fsdp> read_fsdp(const Sources& sources, Warnings& warnings) {
   }
   fsdp.loads_on_host = fsdp.fills_from_rank0 && (is_launched || sources.stack.behaviour.trainer_announces_fsdp);
   if (fsdp.wrapping == Fsdp::Wrapping::by_size && fsdp.fewest_wrapped == 0) fsdp.wrapping = Fsdp::Wrapping::none;
+  if (fsdp.checkpoints != Fsdp::Checkpoints::none) settle_checkpoints(sources, fsdp);
   return fsdp;
 }
 

@@ -23,7 +23,7 @@ void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario
   const Job& job = scenario.job;
   if (job.is<Chat>()) throw InputError("--lengths: a chat has no dataset; use --tokens");
   scenario.schedule = read_schedule(sources, sampling);
-  if (job.megatron() || job.ranks_per_model() > 1) scenario.schedule.hides_order = "model parallelism";
+  if (job.megatron() || job.ranks_per_batch() > 1) scenario.schedule.hides_order = "model parallelism";
   Patches images = data.train.most_images;
   Patches frames = data.train.most_frames;
   images.cover(data.eval.most_images);

@@ -1,0 +1,135 @@
+// Mirrors TRL's models/activation_offloading.py, OffloadActivations.
+
+#include "simulator/strategies/activation_offload.hpp"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "simulator/tensors/holding.hpp"
+#include "simulator/tensors/spending.hpp"
+
+namespace memplan {
+namespace {
+
+class Offloader final : public SavedTensorHooks, public std::enable_shared_from_this<Offloader> {
+ public:
+  Offloader(const Job& job, const ActivationOffload& config, ModuleId head)
+      : config_(config),
+        head_(head),
+        // It notes the weights' addresses before DeepSpeed or FSDP moves them.
+        spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {}
+
+  void pack(Node& node) override {
+    if (node.scope.module == head_) return;
+    node.packed_by = shared_from_this();
+    node.packed_as = next_node_++;
+    for (std::size_t slot = 0; slot < kMaxSaved; ++slot) {
+      if (!node.saved[slot]) continue;
+      ++last_id_;
+      if (!stays(node.saved[slot])) send_off(node, slot);
+    }
+  }
+
+  void unpack(Node& node) override {
+    for (auto [entry, end] = sent_.equal_range(node.packed_as); entry != end; entry = sent_.erase(entry)) {
+      node.saved[entry->second.slot] = bring_back(entry->second);
+    }
+  }
+
+  void forget(const Node& node) override { sent_.erase(node.packed_as); }
+
+  void before_node() override { running_.emplace_back(); }
+
+  // A node that got something back lets go of what earlier nodes got, once it has run.
+  void after_node() override {
+    const Running node = running_.back();
+    running_.pop_back();
+    if (!node.has_unpacked) return;
+    recent_.clear();
+    brought_back_.erase(brought_back_.begin(), brought_back_.lower_bound(node.earlier));
+  }
+
+ private:
+  static constexpr Bytes kSmallest = 1024;
+  static constexpr Count kMostRecent = 5;
+
+  struct Sent {
+    Count id = 0;
+    std::size_t slot = 0;
+    Tensor on_host;
+    Layout layout;
+  };
+
+  struct Running {
+    bool has_unpacked = false;
+    Count earlier = 0;  // tensors had been brought back
+  };
+
+  bool stays(const Tensor& tensor) {
+    if (tensor.bytes() < kSmallest || tensor.place() != Place::device) return true;
+    if (tensor.impl()->parameter >= 0) return spares_weights_ || tensor.shape().rank() < 2;
+    const auto is_same = [&](const auto& entry) {
+      return entry.second.impl()->storage.get() == tensor.impl()->storage.get();
+    };
+    if (config_.keeps_repeated && tensor.has_data() && std::ranges::any_of(recent_, is_same)) return true;
+    // Which addresses come again is up to the allocator. At worst, each that is free does.
+    if (free_addresses_ == 0) return false;
+    --free_addresses_;
+    return true;
+  }
+
+  void send_off(Node& node, std::size_t slot) {
+    Tensor tensor = std::exchange(node.saved[slot], {});
+    if (config_.compacts_views && !tensor.layout().is_dense()) tensor = empty_like("clone", tensor);
+    while (!recent_.empty() && recent_.begin()->first <= last_id_ - kMostRecent) {
+      recent_.erase(recent_.begin());
+      if (config_.remembers_addresses && running_.empty()) ++free_addresses_;
+    }
+    const Tensor on_host = empty("offloaded", tensor.shape(), tensor.dtype(), Place::pinned);
+    transfer(on_host.bytes(), Place::pinned);
+    const Layout layout = tensor.layout().is_dense() ? tensor.layout() : on_host.layout();
+    sent_.emplace(node.packed_as, Sent{last_id_, slot, on_host, layout});
+    if (config_.uses_stream) recent_[last_id_] = tensor;
+  }
+
+  Tensor bring_back(const Sent& sent) {
+    free_addresses_ = 0;
+    // The backward pass of a reentrant checkpoint is another graph, whose nodes let go of nothing.
+    if (Running& node = running_.back(); !std::exchange(node.has_unpacked, true) && running_.size() == 1) {
+      node.earlier = returns_;
+    }
+    if (recent_.contains(sent.id)) return recent_.at(sent.id);
+    const Scoped stream(runtime().stream, config_.uses_stream ? Stream::offload : runtime().stream);
+    Tensor tensor = empty("offloaded", sent.layout, sent.on_host.dtype());
+    transfer(tensor.bytes(), Place::pinned);
+    if (config_.uses_stream) brought_back_[returns_++] = tensor;
+    return tensor;
+  }
+
+  const ActivationOffload& config_;
+  ModuleId head_;
+  bool spares_weights_;
+  std::size_t next_node_ = 0;
+  Count last_id_ = 0;
+  Count returns_ = 0;
+  Count free_addresses_ = 0;
+  std::multimap<std::size_t, Sent> sent_;  // by node
+  std::map<Count, Tensor> recent_;         // by id; their copies may still be under way
+  std::map<Count, Tensor> brought_back_;   // in the order of their return
+  std::vector<Running> running_;           // the outermost first
+  Holding holding_{[this](References& references) {
+    for (const auto* stash : {&recent_, &brought_back_}) {
+      for (const auto& entry : *stash) references.add(Holder::saved_tensors, entry.second);
+    }
+  }};
+};
+
+}  // namespace
+
+std::shared_ptr<SavedTensorHooks> make_activation_offload(const Job& job, const TunedModel& model) {
+  if (!job.activation_offload) return nullptr;
+  return std::make_shared<Offloader>(job, *job.activation_offload, model.module().lm_head->id());
+}
+
+}  // namespace memplan

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "simulator/strategies/tuned_model.hpp"
+#include "simulator/tensors/autograd.hpp"
+
+namespace memplan {
+
+// The hooks of one micro-step, for its forward and its backward pass. Null unless the job offloads its activations.
+std::shared_ptr<SavedTensorHooks> make_activation_offload(const Job& job, const TunedModel& model);
+
+}  // namespace memplan
