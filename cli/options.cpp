@@ -312,7 +312,9 @@ Options parse_options(const std::vector<std::string>& arguments, const Host& hos
     if (command == Command::diagnose) add_diagnose_options(*added, options);
     if (takes_config(command) || command == Command::diagnose) add_job_options(*added, options.request);
     if (takes_config(command)) {
-      added->add_option("config", options.request.overrides, "The trainer's YAML or JSON file, then any key=value")
+      added
+          ->add_option("config", options.request.overrides,
+                       "The trainer's YAML or JSON file or a shell script, then any key=value")
           ->type_name("");
       added->add_option("--html", options.html, "Write a page with charts")->type_name("FILE");
     }

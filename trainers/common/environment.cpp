@@ -9,11 +9,12 @@
 #include "model_specs/hardware/overheads.hpp"
 #include "support/secrets.hpp"
 #include "support/text.hpp"
-#include "trainers/common/shell_words.hpp"
+#include "trainers/common/shell_syntax.hpp"
 
 namespace memplan {
 namespace {
 
+constexpr std::size_t kMostTypos = 3;
 constexpr const char* kSharedVariable = "PYTORCH_ALLOC_CONF";
 constexpr std::array kReadOnAscend = {"HCCL_BUFFSIZE", "P2P_HCCL_BUFFSIZE", "TASK_QUEUE_ENABLE",
                                       "ASCEND_LAUNCH_BLOCKING", "MULTI_STREAM_MEMORY_REUSE"};
@@ -161,10 +162,13 @@ void check_names(const Sources& sources, std::vector<std::string> read, Warnings
     if (value.find('$') != std::string::npos) refuse_unknown(name);
     if (is_refused(name) && is_on(value)) refuse_variable(name);
     if (is_read(name) || name.starts_with("HF_") || name.find("MODELSCOPE") != std::string::npos) continue;
+    // A script exports many variables for other purposes.
+    if (!sources.launch.shell_scripts.empty() && edit_distance(name, nearest(name, read)) > kMostTypos) continue;
     warnings.push_back(
         {"unknown_variable", fmt::format("--env {} is not among the variables that memplan reads (nearest: {})", name,
                                          nearest(name, read))});
   }
+  for (const std::string& assumption : sources.launch.assumptions) warnings.push_back({"script_assumed", assumption});
 }
 
 // c10/cuda/CUDAAllocatorConfig.h takes `expandable_segments` from it in torch 2.10, and torch_npu's

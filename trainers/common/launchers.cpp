@@ -293,7 +293,7 @@ void count_ranks(const LauncherCall& call, bool reads_node_variables, Environmen
   if (request.counts_devices && !request.nodes) request.nodes = ranks.nodes.value_or(1);
   request.devices = *per_node * request.nodes.value_or(1);
   if (request.devices > kMostRanks) {
-    throw InputError(fmt::format("the command after --: past the limit of {} ranks", kMostRanks));
+    throw InputError(fmt::format("the command is past the limit of {} ranks", kMostRanks));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "trainers/common/pasted_command.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -12,9 +13,14 @@
 #include "trainers/common/argument_types.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/common/launchers.hpp"
+#include "trainers/common/script_job.hpp"
 #include "trainers/common/shell.hpp"
-#include "trainers/common/shell_words.hpp"
+#include "trainers/common/shell_arithmetic.hpp"
+#include "trainers/common/shell_files.hpp"
+#include "trainers/common/shell_syntax.hpp"
+#include "trainers/common/shell_text.hpp"
 #include "trainers/common/transformers_trainer.hpp"
+#include "trainers/common/written_files.hpp"
 #include "trainers/registry.hpp"
 
 namespace memplan {
@@ -28,10 +34,8 @@ struct Flag {
 };
 
 [[noreturn]] void refuse_stray(const std::string& word, const std::string& after) {
-  const bool is_unexpanded = word.find_first_of("$`") != std::string::npos;
-  throw InputError(fmt::format(
-      "the command after --: {:.60}{}: {}", shown_value(after, word), after.empty() ? "" : ", after --" + after,
-      is_unexpanded ? "only your shell knows what this holds; write it out" : "no option takes this word"));
+  throw InputError(fmt::format("{:.60}{}: no option takes this word", shown_value(after, word),
+                               after.empty() ? "" : ", after --" + after));
 }
 
 // The words before the first flag go to one without a name.
@@ -87,7 +91,7 @@ Json value_of(const Flag& flag, const std::string& key, const KeyTable& keys) {
   const bool takes_several =
       type == Type::list || (type == Type::any && !keys.treats_as(key, "read") && !keys.treats_as(key, "megatron"));
   for (const std::string& more : std::span(flag.values).subspan(1)) {
-    if (!takes_several || more.find_first_of("$`") != std::string::npos) refuse_stray(more, flag.name);
+    if (!takes_several) refuse_stray(more, flag.name);
   }
   const std::string& first = flag.values.front();
   if (type == Type::list || flag.values.size() > 1) return flag.values;
@@ -121,6 +125,19 @@ bool is_config(const std::string& word) {
   return word.ends_with(".yaml") || word.ends_with(".yml") || word.ends_with(".json");
 }
 
+[[noreturn]] void refuse_program(const Words& words) {
+  const std::string& name = words.front();
+  const std::string& script = is_among(name, "bash sh sbatch") && words.size() > 1 ? words[1] : name;
+  if (!is_known(script)) refuse_unknown(script, "");
+  if (has_script_ending(script)) throw InputError(script + ": no such script; correct the path");
+  Words names;
+  for (const TransformersTrainer* trainer : trainers()) names.push_back(trainer->name());
+  throw InputError(fmt::format(
+      "`{:.60}` is not a trainer or a launcher that memplan reads; it reads the commands of {}, and python, "
+      "torchrun, deepspeed and accelerate launch",
+      name, fmt::join(names, ", ")));
+}
+
 Program find_program(const LauncherCall& call, Request& request) {
   Launch& launch = request.launch;
   const Words& words = call.program;
@@ -134,8 +151,7 @@ Program find_program(const LauncherCall& call, Request& request) {
     const std::optional<Program> program = trainer->find_program(words);
     if (!program) continue;
     if (!request.trainer.empty() && request.trainer != trainer->id()) {
-      throw InputError(
-          fmt::format("--trainer {}: the command after -- starts {}; keep one", request.trainer, trainer->id()));
+      throw InputError(fmt::format("--trainer {}: the command starts {}; keep one", request.trainer, trainer->id()));
     }
     request.trainer = trainer->id();
     if (program->is_launcher && launch.launcher > Launcher::python) {
@@ -146,22 +162,18 @@ Program find_program(const LauncherCall& call, Request& request) {
     if (!program->is_launcher && launch.launcher == Launcher::trainers) launch.launcher = Launcher::python;
     return *program;
   }
-  if (!words.front().ends_with(".py")) {
-    throw InputError(
-        fmt::format("the command after --: `{:.60}` is not a trainer or a launcher that memplan reads; those are "
-                    "llamafactory-cli, trl, python, torchrun, deepspeed and accelerate launch",
-                    words.front()));
-  }
+  if (!words.front().ends_with(".py")) refuse_program(words);
   if (launch.launcher == Launcher::trainers) launch.launcher = Launcher::python;
   // These are the default trainer's scripts, and common names, so the settings still have to be that trainer's.
   if (words.front().ends_with("src/train.py") || words.front().ends_with("src/train_bash.py")) return {.arguments = 1};
-  launch.script = words.front();
+  launch.script = as_written(words.front());
   return {.arguments = 1, .config_flag = "config"};
 }
 
 // LLaMA-Factory's hparams/parser.py, read_args, takes a config and `key=value`, or else only flags. TRL's
 // scripts/utils.py, TrlParser.parse_args_and_config, takes flags, one of which names the config.
-void read_arguments(std::span<const std::string> words, const Program& program, Request& request) {
+void read_arguments(std::span<const std::string> words, const Program& program, const KeyTable& keys,
+                    Request& request) {
   const std::vector<Flag> flags = as_flags(words);
   Launch& launch = request.launch;
   Words& overrides = request.pasted_overrides = flags.front().values;
@@ -189,11 +201,6 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
       words, [](const std::string& word) { return word.empty() || word.find_first_of(" \t\n") != std::string::npos; });
   launch.has_overrides = !overrides.empty();
 
-  Document names;
-  for (const Flag& flag : std::span(flags).subspan(1)) {
-    if (flag.name != program.config_flag) names.set(flag.name, true);
-  }
-  const KeyTable& keys = likeliest_trainer(request.trainer, names).keys();
   for (const Flag& flag : std::span(flags).subspan(1)) {
     if (flag.name != program.config_flag) {
       if (launch.script.empty()) refuse_bare_flag(flag, keys);  // A script of one's own has its own parser.
@@ -206,6 +213,63 @@ void read_arguments(std::span<const std::string> words, const Program& program, 
   }
 }
 
+// A script is often run from another folder than memplan is.
+void look_beside_script(std::string& path, const ShellCommand& job, const Host& host) {
+  if (path.empty() || job.script.empty() || host.exists(path)) return;
+  const std::string beside = std::filesystem::path(job.script).parent_path() / path;
+  if (host.exists(beside)) path = beside;
+}
+
+void add_variables_and_ranks(const ShellCommand& job, LauncherCall call, const Program& program, const Host& host,
+                             Request& request) {
+  Launch& launch = request.launch;
+  Environment environment = read_environment(request.environment);
+  for (const auto& [name, value] : job.environment) {
+    if (environment.emplace(name, as_written(value)).second && !is_known(value))
+      launch.unknown_variables.push_back(name);
+  }
+  if (program.launcher) {
+    Words started = program.launcher(request, environment, host);
+    started.push_back(call.program.front());
+    call = read_launcher(started);
+    launch.launcher = call.launcher;
+  }
+  for (const std::string& name : launch.unknown_variables) environment.erase(name);
+  for (auto& [name, value] : call.options) value = as_written(value);
+  call.launcher = launch.launcher;
+  count_ranks(call, program.reads_node_variables, environment, request);
+  request.environment.clear();
+  for (const auto& [name, value] : environment) request.environment.push_back(fmt::format("{}={}", name, value));
+}
+
+void add_command(const ShellCommand& job, const Host& host, Request& request) {
+  refuse_foreign_program(job.words);
+  const LauncherCall call = read_launcher(job.words);
+  request.launch.launcher = call.launcher;
+  request.launch.passes_local_rank = call.passes_local_rank;
+  const Program program = find_program(call, request);
+  request.command = program.command;
+
+  const std::span written = std::span(call.program).subspan(program.arguments);
+  Document names;
+  for (const std::string& word : written) {
+    std::string name = word.substr(0, word.find('='));
+    std::ranges::replace(name, '-', '_');
+    if (word.starts_with("--") && name != "__" + program.config_flag) names.set(name.substr(2), true);
+  }
+  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, names);
+  const Words arguments = settled_arguments(written, trainer, request);
+  if (program.read_arguments) {
+    program.read_arguments(arguments, request);
+  } else {
+    read_arguments(arguments, program, trainer.keys(), request);
+  }
+  request.launch.has_spaces &= !job.has_link;
+  look_beside_script(request.config, job, host);
+  add_variables_and_ranks(job, call, program, host, request);
+  look_beside_script(request.accelerate, job, host);
+}
+
 }  // namespace
 
 void take_config(const std::string& path, Request& request) {
@@ -214,38 +278,29 @@ void take_config(const std::string& path, Request& request) {
 }
 
 void add_pasted_command(const std::vector<std::string>& words, const Host& host, Request& request) {
-  const ShellCommand shell = read_shell_line(words, host.variable("HOME"));
-  const LauncherCall call = read_launcher(shell.words);
-  Launch& launch = request.launch;
-  launch = {.launcher = call.launcher,
-            .passes_local_rank = call.passes_local_rank,
-            .folder = shell.folder,
-            .unknown_variables = shell.unknown_variables};
-  const Program program = find_program(call, request);
-  request.command = program.command;
-  const std::span arguments = std::span(call.program).subspan(program.arguments);
-  if (program.read_arguments) {
-    program.read_arguments(arguments, request);
-  } else {
-    read_arguments(arguments, program, request);
+  std::string text = as_shell_text(words);
+  const std::size_t colon = request.config.rfind(':');
+  const auto line = colon == std::string::npos ? std::nullopt : as_integer(request.config.substr(colon + 1));
+  const std::string script = request.config.substr(0, line ? colon : std::string::npos);
+  const bool is_script = !script.empty() && is_shell_script(script, host);
+  if (is_script) {
+    open_file(host, script);
+    request.config.clear();
+    text = "bash " + shell_quoted(script);
+    for (const std::string& word : words) text += ' ' + shell_quoted(word);
   }
-
-  Environment environment = read_environment(request.environment);
-  for (const auto& [name, value] : environment) std::erase(launch.unknown_variables, name);
-  environment.insert(shell.environment.begin(), shell.environment.end());
-  LauncherCall launcher = call;
-  if (program.launcher) {
-    for (const std::string& name : launch.unknown_variables) environment[name] = '$' + name;
-    Words started = program.launcher(request, environment, host);
-    for (const std::string& name : launch.unknown_variables) environment.erase(name);
-    started.push_back(call.program.front());
-    launcher = read_launcher(started);
-    launch.launcher = launcher.launcher;
+  ShellReading reading = read_shell(text, read_environment(request.environment), host);
+  const ShellCommand job = find_job(reading, is_script ? line.value_or(0) : 0);
+  request.launch = {.folder = job.folder,
+                    .shell_scripts = reading.scripts,
+                    .assumptions = reading.assumptions,
+                    .written = job.written};
+  try {
+    add_command(job, WithWrittenFiles(host, job.written), request);
+  } catch (const InputError& error) {
+    if (job.script.empty()) throw;
+    throw InputError(fmt::format("{}: {}", job.place(), error.what()));
   }
-  launcher.launcher = launch.launcher;
-  count_ranks(launcher, program.reads_node_variables, environment, request);
-  request.environment.clear();
-  for (const auto& [name, value] : environment) request.environment.push_back(fmt::format("{}={}", name, value));
 }
 
 }  // namespace memplan

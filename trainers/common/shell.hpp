@@ -1,23 +1,41 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "model_specs/hardware/cluster.hpp"
+#include "support/host.hpp"
 
 namespace memplan {
 
-// The one command of a shell line that starts a job, with what the commands before it have set up.
+// A program that a shell may start. Its words and variables may have unknown parts (shell_text.hpp).
 struct ShellCommand {
-  std::vector<std::string> words;  // A variable that the line does not set stays as it was written.
+  std::vector<std::string> words;
   Environment environment;
-  std::vector<std::string> unknown_variables;  // that are exported, with values that only the user's shell knows
   std::string folder;
+  std::string script;  // empty for a pasted command
+  std::size_t line = 0;
+  std::map<std::string, std::optional<std::string>> written;  // as in `Launch`
+  bool has_link = false;  // A path is given as the one that a link leads to, and may have spaces that the link has not.
+
+  std::string place() const;  // for messages
 };
 
-// Reads a line as a POSIX shell does, and runs nothing. One argument is the line's text. Several are words that a shell
-// has already split, among which only the operators are still read. `home` stands for `~`.
-ShellCommand read_shell_line(const std::vector<std::string>& arguments, const std::string& home);
+struct ShellReading {
+  std::vector<ShellCommand> commands;  // in their order, from each branch that may be taken
+  std::vector<std::string> scripts;
+  std::vector<std::string> assumptions;
+};
+
+// Follows shell text as bash would, into the scripts that it names, and runs nothing. `given` are its variables.
+// A text that starts no program gives one command, with its variables and with its `key=value` in lower case.
+ShellReading read_shell(const std::string& text, const Environment& given, const Host& host);
+
+// One argument is the text itself. Several are words that a shell has already split, among which only the operators are
+// still read.
+std::string as_shell_text(const std::vector<std::string>& arguments);
 
 std::string shell_quoted(const std::string& text);
 
