@@ -1,11 +1,13 @@
 #include "simulator/models/attend.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "simulator/operators/attention.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/parallel.hpp"
+#include "simulator/operators/sequence_parallel.hpp"
 #include "simulator/operators/views.hpp"
 
 namespace memplan {
@@ -79,9 +81,33 @@ Tensor attend_with_flash(Heads& heads, const AttentionCall& call) {
   return reshape(scatter_rows(output, indices, slots), states.query.shape());
 }
 
+// Mirrors ms-swift's sequence_parallel/ulysses.py, DistributedAttention.forward, and ringmaster's strategies/usp.py.
+Tensor attend_across_ranks(const Heads& heads, AttentionCall call, Tensor& weights) {
+  const SequenceParallel split = std::exchange(call.batch.split, {});
+  const auto traded = [&](const Tensor& states) { return to_own_heads(transpose(states, 1, 2), split); };
+  Heads own{traded(heads.query)};
+  {
+    const bool stacks = split.stacks_states && split.head_ranks > 1;
+    const Heads stacked = stacks ? Heads{{}, clone(heads.key), clone(heads.value)} : heads;
+    own.key = traded(stacked.key);
+    own.value = traded(stacked.value);
+  }
+  if (split.ring_ranks > 1) {
+    const DType dtype = runtime().autocast.value_or(own.value.dtype());
+    return to_own_tokens(ring_attention(to(own.query, dtype), to(own.key, dtype), to(own.value, dtype), split), split);
+  }
+  call.batch.length *= split.head_ranks;
+  call.batch.padding *= split.head_ranks;
+  Heads variables{transpose(own.query, 1, 2), transpose(own.key, 1, 2), transpose(own.value, 1, 2)};
+  const Tensor output = attend(variables, call, weights);
+  variables = {};
+  return to_own_tokens(output, split);
+}
+
 }  // namespace
 
 Tensor attend(Heads& heads, const AttentionCall& call, Tensor& weights) {
+  if (call.batch.split.ranks() > 1) return attend_across_ranks(heads, call, weights);
   if (const ModelSpec* spec = call.engine) {
     return engine_attention(transpose(heads.query, 1, 2), transpose(heads.key, 1, 2), transpose(heads.value, 1, 2),
                             spec->share.context, spec->fused, call.window);

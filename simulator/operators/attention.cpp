@@ -55,7 +55,7 @@ Tensor flash_kernel(const Tensor& q, const Tensor& k, const Tensor& v, const Pro
     spend_on(problem, Products::backward);
     Gradients grads = like_saved_inputs(kOp, node);
     const Count tiled_head = round_up(head_dim, head_dim <= 128 ? 32 : 64);
-    const Count expanded_tokens = heads == kv_heads ? 0 : tokens;
+    const Count expanded_tokens = heads == kv_heads ? 0 : node.saved[1].numel() / (kv_heads * head_dim);
     const std::array scratch = {workspace(kOp, {tiled_rows, heads}, DType::fp32),
                                 workspace(kOp, {tiled_rows, heads, tiled_head}, DType::fp32),
                                 workspace(kOp, {expanded_tokens, heads, head_dim}, grad.dtype()),
@@ -199,6 +199,7 @@ Tensor flash_attention(const Tensor& query, const Tensor& key, const Tensor& val
   const Count tokens = query.numel() / (query.size(-2) * query.size(-1));
   const Count length = ceil_div(tokens, sequences);
   Problem problem = batched(sequences, length, query.size(-2), key.size(-2), query.size(-1));
+  problem.keys += (key.numel() / (key.size(-2) * key.size(-1)) - tokens) / sequences;  // that other ranks have
   if (window > 0 && window < length) problem.keys = window - window * window / (2 * length);
   if (query.shape().rank() == 3) {
     problem.tokens = tokens;
