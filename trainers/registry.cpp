@@ -11,6 +11,7 @@
 #include "trainers/common/argument_types.hpp"
 #include "trainers/common/data.hpp"
 #include "trainers/common/environment.hpp"
+#include "trainers/common/written_files.hpp"
 #include "trainers/llamafactory/trainer.hpp"
 #include "trainers/trl/trainer.hpp"
 
@@ -105,7 +106,8 @@ const TransformersTrainer& likeliest_trainer(const std::string& id, const Docume
   throw InputError(fmt::format("--trainer {}: not modelled; use one of {}", id, fmt::join(trainer_ids(), ", ")));
 }
 
-Sources read_sources(const Request& request, const Host& host) {
+Sources read_sources(const Request& request, const Host& machine) {
+  const WithWrittenFiles host(machine, request.launch.written);
   const Document config = request.config.empty() ? Document() : Document::read(host, request.config);
   check_syntax(config);
   Document both = config;
