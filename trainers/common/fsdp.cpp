@@ -67,14 +67,23 @@ void read_shared_keys(const Fields& config, bool efficient_by_default, Fsdp& fsd
   }
 }
 
+Fsdp::Wrapping wrapping_of(const Fields& config, std::size_t fallback) {
+  return static_cast<Fsdp::Wrapping>(
+      (option_of(config, "auto_wrap_policy", {"transformer_based_wrap", "size_based_wrap", "no_wrap"}, fallback) + 1) %
+      3);
+}
+
+bool saves_whole(const Fields& config, bool by_default) {
+  return option_of(config, "state_dict_type", {"full_state_dict", "local_state_dict", "sharded_state_dict"},
+                   by_default ? 0 : 2) == 0;
+}
+
 Fsdp read_launchers(const Fields& config, Count ranks, Count ranks_per_node, Warnings& warnings) {
   Fsdp fsdp{.group = ranks, .offloads = config.flag("offload_params"), .is_launched = true};
   read_shared_keys(config, true, fsdp, warnings);
-  fsdp.wrapping = static_cast<Fsdp::Wrapping>(
-      (option_of(config, "auto_wrap_policy", {"transformer_based_wrap", "size_based_wrap", "no_wrap"}, 2) + 1) % 3);
+  fsdp.wrapping = wrapping_of(config, 2);
   fsdp.fewest_wrapped = config.count("min_num_params", 100'000'000, {.least = 0});
-  fsdp.saves_whole = option_of(config, "state_dict_type", {"full_state_dict", "local_state_dict", "sharded_state_dict"},
-                               fsdp.version == 1 ? 0 : 2) == 0;
+  fsdp.saves_whole = saves_whole(config, fsdp.version == 1);
   if (fsdp.version == 2) {
     fsdp.reshards_after_forward = config.flag("reshard_after_forward", true);
   } else {  // its launcher always names a strategy, so `reshard_after_forward` is passed over
@@ -82,6 +91,18 @@ Fsdp read_launchers(const Fields& config, Count ranks, Count ranks_per_node, War
                  ranks, ranks_per_node, fsdp);
   }
   return fsdp;
+}
+
+// From transformers 5.10 on (training_args.py, _process_fsdp_args and _apply_legacy_fsdp_to_config).
+void apply_fsdp2_defaults(const Fields& train, const Fields& config, const std::string& strategy, Fsdp& fsdp) {
+  if (!config.has("version")) fsdp.version = 2;
+  if (fsdp.version == 2 && (strategy == "no_shard" || strategy.starts_with("hybrid"))) {
+    train.fail("fsdp", "from transformers 5.10 on, " + strategy + " needs version 1 in fsdp_config");
+  }
+  fsdp.offloads |= config.flag("cpu_offload");
+  fsdp.wrapping = wrapping_of(config, 0);
+  fsdp.fewest_wrapped = config.count("min_num_params", fsdp.fewest_wrapped, {.least = 0});
+  fsdp.saves_whole = saves_whole(config, true);
 }
 
 void apply_trainers(const Sources& sources, const Fields& config, Fsdp& fsdp, Warnings& warnings) {
@@ -110,6 +131,7 @@ void apply_trainers(const Sources& sources, const Fields& config, Fsdp& fsdp, Wa
       }
     }
   }
+  if (behaviour.trainer_defaults_to_fsdp2) apply_fsdp2_defaults(train, config, strategy, fsdp);
   if (fsdp.version == 2) {
     if (!behaviour.trainer_reads_fsdp_version) return;
     fsdp.group = sources.hardware.ranks;

@@ -127,7 +127,7 @@ Document KeyTable::with_present_names(Document train) const {
     const std::string& new_key = rules_.at(key).detail;
     const Fields fields(train);
     if (fields.has(new_key) && fields.text(new_key) != fields.text(key)) {
-      fields.fail(key, fmt::format("is the old name of {}, which is set to something else; keep one", new_key));
+      fields.fail(key, fmt::format("is another name of {}, which is set to something else; keep one", new_key));
     }
     train.erase(new_key);
     train.rename(key, new_key);

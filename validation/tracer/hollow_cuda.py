@@ -77,7 +77,13 @@ class InertContext(contextlib.nullcontext[None]):
 
 def pretend_to_be_an_a100() -> None:
     properties = types.SimpleNamespace(
-        name="hollow", major=8, minor=0, total_memory=CAPACITY, multi_processor_count=108
+        name="hollow",
+        major=8,
+        minor=0,
+        total_memory=CAPACITY,
+        multi_processor_count=108,
+        memory_clock_rate=1593000,
+        memory_bus_width=5120,
     )
     meters = ["memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"]
     commands = ["_lazy_init", "init", "set_device", "manual_seed", "manual_seed_all", "set_rng_state"]
