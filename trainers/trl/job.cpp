@@ -8,6 +8,7 @@
 #include "support/text.hpp"
 #include "trainers/common/model_code.hpp"
 #include "trainers/common/training_arguments.hpp"
+#include "trainers/common/trl_losses.hpp"
 
 namespace memplan::trl {
 namespace {
@@ -65,7 +66,7 @@ Count read_cutoff(const Fields& train) {
 
 Loss loss_of(const Job& job) {
   // trainer/dpo_trainer.py, DPOTrainer.concatenated_forward, and trainer/utils.py, selective_log_softmax.
-  if (job.is<Dpo>()) return RowwiseLogProbabilities();
+  if (job.is<Dpo>()) return trl_dpo_loss({0, 24});
   // trainer/sft_trainer.py, SFTTrainer.compute_loss, and trainer/utils.py, entropy_from_logits.
   return job.uses_liger ? Loss(ModelLoss()) : ModelLossWithMetrics();
 }
