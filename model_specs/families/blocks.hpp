@@ -123,6 +123,7 @@ struct HeadSpec {
   bool ties_embeddings = false;
   bool normalizes_weight = false;
   bool caps_logits = false;
+  Count labels = 0;  // If set, it classifies sequences, and has so many outputs in place of the vocabulary.
   LossKind loss = LossKind::standard;
 };
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model_specs/families/dtype.hpp"
+#include "model_specs/job/losses.hpp"
 #include "support/units.hpp"
 
 namespace memplan {
@@ -11,23 +12,24 @@ namespace memplan {
 // The loss that the model returns when it is given labels.
 struct ModelLoss {};
 
-// The same, and then the entropy and the accuracy of the logits, which are logged.
-struct ModelLossWithMetrics {};
-
 // The sum of each sequence's log-probabilities, from one log-softmax over all fp32 logits.
 struct SequenceLogProbabilities {
   bool passes_labels = false;      // The model then computes a loss of its own, which is dropped.
   bool scores_mismatches = false;  // KTO also scores each prompt with another's answer.
 };
 
-// The same sums, one sequence at a time and in the logits' own dtype. The model is asked for its hidden states too.
-struct RowwiseLogProbabilities {};
-
 // A value head's score of each sequence.
 struct SequenceValues {};
 
-using Loss =
-    std::variant<ModelLoss, ModelLossWithMetrics, SequenceLogProbabilities, RowwiseLogProbabilities, SequenceValues>;
+using Loss = std::variant<ModelLoss, ModelLossWithMetrics, SequenceLogProbabilities, SequenceValues,
+                          TiledLogProbabilities, CheckpointedLoss, PreferenceLoss, SequenceScores>;
+
+// Whether the model's forward pass reads the head's weight, and does not call the head.
+inline bool fuses_head(const Loss& loss) {
+  const auto* preference = std::get_if<PreferenceLoss>(&loss);
+  return std::holds_alternative<TiledLogProbabilities>(loss) || std::holds_alternative<CheckpointedLoss>(loss) ||
+         (preference != nullptr && preference->tiles);
+}
 
 // A change of dtype that a trainer makes to a part of the loaded model. Quantized weights stay as they are.
 struct Cast {

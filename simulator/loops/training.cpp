@@ -3,6 +3,7 @@
 #include "simulator/data/batches.hpp"
 #include "simulator/loops/pipeline.hpp"
 #include "simulator/losses/objectives.hpp"
+#include "simulator/losses/preference.hpp"
 #include "simulator/strategies/activation_offload.hpp"
 #include "simulator/strategies/engine.hpp"
 
@@ -65,6 +66,7 @@ class TrainingLoop {
   }
 
   void train() {
+    precompute_reference_scores();
     if (job_.resumes) engine_->resume();
     if (workload_.is_in_parts) return train_in_parts();
     for (std::size_t step = 1;
@@ -88,6 +90,16 @@ class TrainingLoop {
   }
 
  private:
+  void precompute_reference_scores() {
+    const auto* loss = std::get_if<PreferenceLoss>(&job_.recipe.loss);
+    if (loss == nullptr || loss->precomputed_batch == 0) return;
+    BatchShape shape = workload_.train;
+    shape.samples = (job_.takes_pairs() ? 2 : 1) * loss->precomputed_batch;
+    shape.padding = shape.is_padded() ? std::max<Count>(shape.padding * shape.samples / workload_.train.samples, 1) : 0;
+    const Scoped evaluating(runtime().training, false);
+    precompute_reference(*loss, *engine_, reference_.get(), make_batch(shape, scenario_));
+  }
+
   void train_in_parts() {
     Runtime& state = runtime();
     for (const std::vector<BatchShape>& shapes : workload_.steps) {

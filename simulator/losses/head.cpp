@@ -14,8 +14,9 @@ namespace {
 Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, Tensor& logits) {
   const ModelSpec& spec = model.spec();
   const Behaviour& behaviour = runtime().behaviour;
-  if (spec.liger.loss && runtime().training) {
+  if (batch.head || (spec.liger.loss && runtime().training)) {
     if (Hooks* hooks = runtime().module_hooks) hooks->before_borrowing(model);
+    if (batch.head) return batch.head(model, batch, hidden);
     return liger_linear_cross_entropy(hidden, model.lm_head->weight());
   }
   const bool needs_last_alone =

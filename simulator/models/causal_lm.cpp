@@ -24,9 +24,9 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   norm_ = decoder_->make<Norm>(names.norm, spec.share.has_head ? spec.hidden_size : 0, spec.final_norm, spec.liger,
                                spec.fused.norms);
   rotary_emb_ = decoder_->make<Module>("rotary_emb");
-  lm_head = spec.head.ties_embeddings
-                ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
-                : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? spec.vocabulary : 0);
+  const Count outputs = spec.head.labels > 0 ? spec.head.labels : spec.vocabulary;
+  lm_head = spec.head.ties_embeddings ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
+                                      : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? outputs : 0);
   lm_head->set_role(Role::logits);
   lm_head->normalizes_weight = spec.head.normalizes_weight;
   loss_scope = make<Module>("loss");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "simulator/models/batch.hpp"
@@ -10,10 +11,19 @@ namespace memplan {
 // What a forward pass is asked for, beside the logits.
 enum class Wanted { loss, logits, values, next_token };
 
+class CausalLm;
+struct Batch;
+
+// Takes the place of the model's head and loss. What it makes of the last hidden states is the output's `loss`.
+using FusedHead = std::function<Tensor(const CausalLm& model, const Batch& batch, const Tensor& hidden)>;
+
 struct Batch {
   BatchShape shape;
   Wanted wanted = Wanted::loss;
   bool wants_hidden_states = false;  // of every layer, among the outputs
+  bool keeps_kv_cache = false;       // unless checkpointing turns it off
+  bool skips_autocast = false;       // The caller goes past the `forward` that accelerate has wrapped.
+  FusedHead head;
   Tensor input_ids;
   Tensor attention_mask;
   Tensor labels;

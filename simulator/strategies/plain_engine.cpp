@@ -98,6 +98,7 @@ class PlainEngine final : public Engine {
 }  // namespace
 
 ModelOutput run_under_autocast(const TunedModel& model, std::optional<DType> dtype, const Batch& batch) {
+  if (batch.skips_autocast) dtype.reset();
   ModelOutput output;
   const Holding cache(Holder::kv_cache, output.kv_cache);
   {

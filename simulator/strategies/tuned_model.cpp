@@ -98,8 +98,8 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
   model_.embed_tokens->output_requires_grad =
       peft_asks_for_gradients || (job.checkpoints && job.recipe.backward_reaches_embeddings);
   if (std::holds_alternative<SequenceValues>(job.recipe.loss)) value_head_ = model_.make<ValueHead>(spec.hidden_size);
-  model_.borrows_late = spec.liger.loss;
-  if (spec.liger.loss) model_.borrow_parameter(*model_.lm_head->own_parameters().front());
+  model_.borrows_late = spec.liger.loss || fuses_head(job.recipe.loss);
+  if (model_.borrows_late) model_.borrow_parameter(*model_.lm_head->own_parameters().front());
   all_ = model_.parameters();
   std::ranges::copy_if(all_, std::back_inserter(trainable_), &Parameter::is_trainable);
   if (trainable_.empty() && job.tuning != Tuning::none && spec.share.has_embedding && spec.share.has_head) {
@@ -140,9 +140,10 @@ void TunedModel::quantize() {
 ModelOutput TunedModel::operator()(const Batch& batch) const {
   const bool caches_in_training =
       !job_.checkpoints && is_language_modelling(job_.objective) && job_.recipe.keeps_kv_cache;
+  const bool is_asked_to_cache = batch.keeps_kv_cache && !(job_.checkpoints && runtime().training);
   const ExpertsSpec* experts = model_.spec().experts();
   const bool balances = experts != nullptr && (job_.adds_balancing_loss || experts->has_balancing_loss);
-  Collected collected{.keeps_kv_cache = caches_in_training || job_.is<Chat>(),
+  Collected collected{.keeps_kv_cache = caches_in_training || is_asked_to_cache || job_.is<Chat>(),
                       .keeps_router_logits = balances && job_.megatron() == nullptr};
   const Holding cache(Holder::kv_cache, collected.kv_cache);
   ModelOutput output = run_language_model(batch, collected);
