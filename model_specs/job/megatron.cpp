@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace memplan {
 namespace {
@@ -16,11 +17,12 @@ std::vector<Count> divisors_of(Count number, Count most) {
 }
 
 // The widths that tensor parallelism cuts.
-std::vector<std::pair<Count, const char*>> cut_widths(const ModelSpec& model) {
+std::vector<std::pair<Count, const char*>> cut_widths(const ModelSpec& model, const ParallelLayout& layout) {
   std::vector<std::pair<Count, const char*>> widths;
   if (const AttentionSpec* attention = model.attention()) {
     widths.emplace_back(attention->heads, "heads");
-    widths.emplace_back(attention->kv_heads, "key-value heads");
+    const bool are_shared = layout.shares_kv_heads && layout.tensor % attention->kv_heads == 0;
+    if (!are_shared) widths.emplace_back(attention->kv_heads, "key-value heads");
   }
   if (const MlpSpec* mlp = model.mlp()) widths.emplace_back(mlp->width, "channels of the MLP");
   if (const ExpertsSpec* experts = model.experts()) {
@@ -34,6 +36,10 @@ std::vector<std::pair<Count, const char*>> cut_widths(const ModelSpec& model) {
 
 std::vector<Count> ParallelLayout::layers_by_chunk(Count layers) const {
   const Count count = pipeline * chunks;
+  if (!listed_layers.empty()) {
+    const bool covers_model = std::accumulate(listed_layers.begin(), listed_layers.end(), Count{0}) == layers;
+    return covers_model && std::ssize(listed_layers) == count ? listed_layers : std::vector<Count>();
+  }
   const Count named_stages = (first_stage_layers ? 1 : 0) + (last_stage_layers ? 1 : 0);
   const Count slots = layers + (embedding_counts_as_layer ? 1 : 0) + (loss_counts_as_layer ? 1 : 0);
   const Count rest = slots - first_stage_layers.value_or(0) - last_stage_layers.value_or(0);
@@ -53,8 +59,16 @@ std::vector<Count> ParallelLayout::layers_by_chunk(Count layers) const {
   return dealt;
 }
 
+double AdamState::device_bytes(DType weights) const {
+  const double kept = 1 - offloaded.value_or(0);
+  const double moments = kept * static_cast<double>(size_of(first_moment) + size_of(second_moment));
+  const auto wide = static_cast<double>(size_of(DType::fp32));
+  if (!is_precision_aware) return moments + wide;
+  return moments + (offloaded ? kept * wide : static_cast<double>(size_of(master_beside(weights))));
+}
+
 std::optional<Misfit> misfit_of(const ParallelLayout& layout, const ModelSpec& model, Count ranks, Count accumulation) {
-  for (const auto& [width, what] : cut_widths(model)) {
+  for (const auto& [width, what] : cut_widths(model, layout)) {
     if (width % layout.tensor != 0) {
       return Misfit{Setting::tensor_parallel, layout.tensor, fmt::format("does not divide the {} {}", width, what)};
     }
@@ -91,7 +105,7 @@ std::optional<Misfit> misfit_of(const ParallelLayout& layout, const ModelSpec& m
   return std::nullopt;
 }
 
-std::vector<ParallelLayout> dividing_layouts(const ModelSpec& model, Count ranks, Count widest) {
+std::vector<ParallelLayout> dividing_layouts(const ModelSpec& model, Count ranks, Count widest, bool cuts_experts) {
   std::vector<ParallelLayout> found;
   for (const Count pipeline : divisors_of(ranks, model.depth())) {
     const Count spare = round_up(model.depth(), pipeline) - model.depth();
@@ -100,7 +114,7 @@ std::vector<ParallelLayout> dividing_layouts(const ModelSpec& model, Count ranks
         const ParallelLayout layout{.tensor = tensor,
                                     .pipeline = pipeline,
                                     .experts = experts,
-                                    .expert_tensor = tensor,
+                                    .expert_tensor = cuts_experts ? tensor : 1,
                                     .splits_sequence = tensor > 1,
                                     .embedding_counts_as_layer = spare == 2,
                                     .loss_counts_as_layer = spare > 0};

@@ -26,10 +26,35 @@ struct ParallelLayout {
   bool loss_counts_as_layer = false;
   std::optional<Count> first_stage_layers;
   std::optional<Count> last_stage_layers;
+  std::vector<Count> listed_layers;  // of each chunk, in place of those four
+
+  bool shares_kv_heads = false;  // Several tensor-parallel ranks may have the same key-value head.
 
   Count model_ranks() const { return tensor * pipeline * context; }
   // In the model's order: chunk c of stage s is at c × pipeline + s. Empty if the layers cannot be dealt out.
   std::vector<Count> layers_by_chunk(Count layers) const;
+};
+
+// Beside `Job::checkpoints`, which recomputes whole layers.
+struct Recomputation {
+  std::optional<Count> layers;  // of each chunk, if not all
+  Count layers_together = 1;    // in one checkpoint
+  bool of_mlp = false;          // These two apply to the layers that are not recomputed whole.
+  bool of_experts = false;
+  bool of_tower = false;
+};
+
+struct AdamState {
+  bool is_precision_aware =
+      false;  // Adam then keeps the master weights itself, and takes 16-bit gradients as they are.
+  std::optional<double> offloaded;  // the fraction that the host keeps and steps
+  DType master = DType::fp32;
+  DType first_moment = DType::fp32;
+  DType second_moment = DType::fp32;
+
+  // A precision-aware Adam stores only the 16 bits of an fp32 master weight that the bf16 weight lacks.
+  DType master_beside(DType weights) const { return weights == DType::bf16 ? weights : master; }
+  double device_bytes(DType weights) const;  // for each value that a rank steps
 };
 
 // Megatron-Core, on Transformer Engine's layers.
@@ -41,8 +66,18 @@ struct Megatron {
   bool overlaps_weights = false;
   bool fuses_accumulation = false;
   bool has_fp32_gradients = true;
-  double experts_load = 1;                 // of the busiest rank, against an even share of the tokens
-  std::optional<Count> recomputed_layers;  // of each chunk, if not all
+  double experts_load = 1;  // of the busiest rank, against an even share of the tokens
+  Recomputation recomputation;
+  AdamState adam;
+  bool trains_whole_tower = false;  // and the projector, beside LoRA on the language model
+
+  // What the trainer around it does.
+  bool cuts_experts_by_default = true;  // as tensor parallelism cuts the other layers
+  bool offers_offload = false;
+  bool makes_square_mask = false;
+  bool empties_cache_after_setup = false;
+  bool gathers_state_to_save = true;  // Else each rank saves its own shard.
+  bool exports_weights = false;       // A save puts each weight together again, as transformers has it.
 };
 
 struct Misfit {
@@ -55,6 +90,7 @@ struct Misfit {
 std::optional<Misfit> misfit_of(const ParallelLayout& layout, const ModelSpec& model, Count ranks, Count accumulation);
 
 // Each that divides, with tensor parallelism kept within `widest` ranks.
-std::vector<ParallelLayout> dividing_layouts(const ModelSpec& model, Count ranks, Count widest);
+std::vector<ParallelLayout> dividing_layouts(const ModelSpec& model, Count ranks, Count widest,
+                                             bool cuts_experts = true);
 
 }  // namespace memplan

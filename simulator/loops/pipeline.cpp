@@ -27,20 +27,24 @@ Pipeline::InFlight Pipeline::forward(Count chunk, const BatchShape& shape) const
   const TunedModel& model = stage_.chunk(chunk);
   const ModelSpec& spec = model.module().spec();
   BatchShape own = shape;
-  own.length /= layout_.context;
+  own.length = ceil_div(own.length, layout_.context);
+  own.padding /= layout_.context;
   own.has_position_ids = false;
   if (!spec.vision) own.images = own.frames = {};
   Batch batch = make_batch(own, scenario_);
   if (!spec.share.has_embedding) {
-    batch.received = empty("received", {own.samples, own.length / spec.share.sequence, spec.hidden_size}, spec.dtype);
+    batch.received = empty(
+        "received", {batch.shape.samples, batch.shape.length / spec.share.sequence, spec.hidden_size}, spec.dtype);
     batch.received.set_requires_grad();
     runtime().spend(&Work::hidden_link_bytes, 2 * batch.received.bytes());
   }
+  const Count masked = scenario_.job.megatron()->makes_square_mask ? shape.samples * shape.length * shape.length : 0;
+  const Tensor mask = empty("attention_mask", Shape{masked}, DType::int8);
   const Tensor output = model(batch).loss;
   if (!spec.share.has_head && output.impl().get() != batch.received.impl().get()) {
     output.drop_data();  // once it is sent
   }
-  return {batch.received, output};
+  return {batch.received, output, mask};
 }
 
 // Mirrors backward_step, for the chunk's oldest micro-batch.

@@ -20,6 +20,7 @@ class Pipeline {
   struct InFlight {
     Tensor input;
     Tensor output;
+    Tensor mask;
   };
 
   bool run_step(Count micro_batches);
@@ -37,7 +38,7 @@ class Pipeline {
   std::vector<std::deque<InFlight>> in_flight_;  // by chunk
   Holding holding_{[this](References& references) {
     for (const std::deque<InFlight>& chunk : in_flight_) {
-      for (const InFlight& batch : chunk) references.add(Holder::pipeline, batch.input);
+      for (const InFlight& batch : chunk) references.add(Holder::pipeline, batch.input, batch.mask);
     }
   }};
 };

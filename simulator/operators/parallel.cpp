@@ -81,13 +81,13 @@ Tensor exchanged(const char* op, Operand input, const Shape& shape, Count ranks)
 }
 
 Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& value, Count context,
-                        const FusedKernels& kernels, Count window) {
+                        const FusedKernels& kernels, Count window, Count joined) {
   constexpr const char* kOp = "fused_attention";
   const auto dense = [](const Tensor& x) {
     return x.layout().is_contiguous() ? x : empty("contiguous", x.shape(), x.dtype());
   };
   const bool swaps = context > 1 && kernels.context_swaps_heads;
-  const Count length = query.size(1) * context;
+  const Count length = ceil_div(query.size(1) * context, joined);
   const Count keys = window > 0 && window < length ? window - window * window / (2 * length) : ceil_div(length, 2);
   const Count rows = query.numel() / query.size(-1);
   const double flops = 2 * static_cast<double>(rows) * static_cast<double>(keys * (query.size(-1) + value.size(-1)));

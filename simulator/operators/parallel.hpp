@@ -24,8 +24,9 @@ Tensor parallel_linear(Operand input, const Tensor& weight, const Tensor& bias, 
 Tensor exchanged(const char* op, Operand input, const Shape& shape, Count ranks);
 
 // Transformer Engine's attention over [batch, length, heads, head_dim], where the length is this rank's part.
+// A row has `joined` samples, which do not attend to each other.
 Tensor engine_attention(const Tensor& query, const Tensor& key, const Tensor& value, Count context,
-                        const FusedKernels& kernels, Count window);
+                        const FusedKernels& kernels, Count window, Count joined);
 
 // Each local expert's product, by [experts, out, in].
 Tensor grouped_parallel_linear(Operand rows, const Tensor& weights);

@@ -4,6 +4,7 @@
 
 #include "model_specs/job/trainer.hpp"
 #include "support/fields.hpp"
+#include "trainers/common/megatron.hpp"
 #include "trainers/llamafactory/megatron.hpp"
 
 namespace memplan::llamafactory {
@@ -46,14 +47,9 @@ void move_to_megatron(Sources& sources, const std::vector<Setting>& switches) {
 
 void set_layout(Sources& sources, const ParallelLayout& layout) {
   sources.environment["USE_MCA"] = "1";  // A plain layout leaves no key that asks for Megatron.
-  set_key(sources, "tensor_model_parallel_size", layout.tensor, 1);
-  set_key(sources, "pipeline_model_parallel_size", layout.pipeline, 1);
-  set_key(sources, "virtual_pipeline_model_parallel_size", layout.chunks, 1);
-  set_key(sources, "context_parallel_size", layout.context, 1);
-  set_key(sources, "expert_model_parallel_size", layout.experts, 1);
-  set_key(sources, "sequence_parallel", layout.splits_sequence, false);
-  set_key(sources, "account_for_embedding_in_pipeline_split", layout.embedding_counts_as_layer, false);
-  set_key(sources, "account_for_loss_in_pipeline_split", layout.loss_counts_as_layer, false);
+  for (const auto& [name, value, is_flag] : keys_of_layout(layout)) {
+    set_key(sources, name, is_flag ? Json(value == 1) : Json(value), is_flag ? Json(false) : Json(1));
+  }
   for (const char* key :
        {"expert_tensor_parallel_size", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"}) {
     set_key(sources, key, {}, {});

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <vector>
 
+#include "simulator/strategies/megatron/adam.hpp"
 #include "simulator/strategies/tuned_model.hpp"
 
 namespace memplan {
@@ -19,7 +21,7 @@ class MegatronStage final : public Hooks {
   void backward(Count chunk, const Tensor& output, const Tensor& gradient);
   void after_gradient(int parameter) override;
   void spend_on_replicas() const;
-  void step();
+  void step() { adam_->step(); }
   void save() const;
 
  private:
@@ -31,23 +33,22 @@ class MegatronStage final : public Hooks {
 
   void load(const TunedModel& chunk);
   Count own_numel() const;
+  void export_weights() const;
 
   const Scenario& scenario_;
   const Megatron& config_;
   DType dtype_;
+  Job checkpointed_;  // the job with a checkpoint around each block, which the stage then narrows
   std::deque<ModelSpec> specs_;
   std::deque<TunedModel> chunks_;
   Replicated dense_;
   Replicated experts_;
-  std::vector<Tensor> buffers_;
-  std::vector<Tensor> moments_;
+  Tensor gradients_;
+  std::optional<MegatronAdam> adam_;
   std::vector<Tensor> stand_ins_;
   Count in_backward_ = 0;  // the chunk
-  Holding holding_{[this](References& references) {
-    if (!buffers_.empty()) references.add(Holder::megatron_gradients, buffers_.front(), stand_ins_);
-    for (std::size_t i = 1; i < buffers_.size(); ++i) references.add(Holder::master_weights, buffers_[i]);
-    references.add(Holder::optimizer_state, moments_);
-  }};
+  Holding holding_{
+      [this](References& references) { references.add(Holder::megatron_gradients, gradients_, stand_ins_); }};
 };
 
 }  // namespace memplan
