@@ -28,21 +28,23 @@ struct Way {
 };
 
 // With the switches that save memory or time, and change nothing that is learned.
-Sources on_megatron(const Sources& sources, const Pins& pins) {
+Sources on_megatron(const Sources& sources, const Pins& pins, bool offloads) {
   std::vector switches = {Setting::distributed_optimizer, Setting::fused_activation};
   if (sources.model->experts()) switches.insert(switches.end(), {Setting::grouped_experts, Setting::expert_dispatcher});
+  if (offloads) switches.push_back(Setting::optimizer_offload);
   std::erase_if(switches, [&](Setting setting) { return pins.holds(setting); });
   return edited(sources, {.megatron_switches = switches});
 }
 
 class LayoutSearch {
  public:
-  LayoutSearch(const Sources& given, const Constraints& constraints)
+  LayoutSearch(const Sources& given, const Constraints& constraints, bool offloads)
       : given_(given),
         scenario_(resolve(given)),
         constraints_(constraints),
         pins_(constraints.kept, scenario_),
-        base_(on_megatron(given, pins_)),
+        base_(on_megatron(given, pins_, offloads)),
+        offloads_(offloads),
         global_batch_(scenario_.job.batch * scenario_.job.accumulation * scenario_.data_ranks()) {}
 
   std::vector<LaidOut> best(std::size_t wanted) {
@@ -155,19 +157,23 @@ class LayoutSearch {
   }
 
   // Weights, gradients and the optimizer's state, if they were spread evenly.
-  bool states_fit(const ParallelLayout& layout, Count parameters) const {
+  bool states_fit(const ParallelLayout& layout, const ParameterCounts& counts, const AdamState& adam) const {
     const Cluster& cluster = scenario_.cluster;
     const Count holders = std::min(cluster.ranks, layout.tensor * layout.pipeline * layout.experts);
-    return 4 * parameters / holders + 12 * parameters / cluster.ranks < cluster.capacity();
+    const auto state = static_cast<Bytes>(adam.device_bytes(DType::bf16) * static_cast<double>(counts.trainable));
+    return 2 * (counts.total + counts.trainable) / holders + state / cluster.ranks < cluster.capacity();
   }
 
   std::vector<Way> all_ways() {
     const Cluster& cluster = scenario_.cluster;
-    const Count parameters = count_parameters(scenario_).trainable;
+    const ParameterCounts parameters = count_parameters(scenario_);
+    Megatron own = scenario_.job.megatron() ? *scenario_.job.megatron() : Megatron();
+    if (offloads_) own.adam = {.is_precision_aware = true, .offloaded = 1};
     const auto fewest_tokens = static_cast<Count>(assumed("plan_fewest_tokens_of_rank"));
     std::vector<Way> ways;
-    for (ParallelLayout layout : dividing_layouts(scenario_.model, cluster.ranks, cluster.ranks_per_node())) {
-      if (!states_fit(layout, parameters)) continue;
+    for (ParallelLayout layout :
+         dividing_layouts(scenario_.model, cluster.ranks, cluster.ranks_per_node(), own.cuts_experts_by_default)) {
+      if (!states_fit(layout, parameters, own.adam)) continue;
       for (layout.context = 1; layout.context == 1 || scenario_.longest_sample() / layout.context >= fewest_tokens;
            layout.context *= 2) {
         for (const Count chunks : {1, 2, 4}) {
@@ -192,6 +198,7 @@ class LayoutSearch {
   const Constraints& constraints_;
   Pins pins_;
   Sources base_;
+  bool offloads_;
   Count global_batch_;
   std::map<std::array<Count, 4>, double> layer_seconds_;
 };
@@ -204,7 +211,15 @@ bool may_use_megatron(const Sources& sources, const Constraints& constraints) {
 }
 
 std::vector<LaidOut> best_layouts(const Sources& sources, const Constraints& constraints, std::size_t wanted) {
-  return LayoutSearch(sources, constraints).best(wanted);
+  std::vector<LaidOut> found = LayoutSearch(sources, constraints, false).best(wanted);
+  if (!found.empty()) return found;
+  // The host's Adam is slow, so it is the last resort.
+  const Scenario scenario = resolve(sources);
+  const Megatron* megatron = scenario.job.megatron();
+  const bool may_offload = megatron != nullptr && megatron->offers_offload && megatron->adam.offloaded != 1 &&
+                           scenario.job.tuning == Tuning::full &&
+                           !Pins(constraints.kept, scenario).holds(Setting::optimizer_offload);
+  return may_offload ? LayoutSearch(sources, constraints, true).best(wanted) : found;
 }
 
 Sources with_dividing_layout(const Sources& sources) {

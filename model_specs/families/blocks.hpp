@@ -125,6 +125,7 @@ struct HeadSpec {
   bool caps_logits = false;
   Count labels = 0;  // If set, it classifies sequences, and has so many outputs in place of the vocabulary.
   LossKind loss = LossKind::standard;
+  Count further_tokens = 0;  // that multi-token prediction trains for, under Megatron
 };
 
 struct VisionSpec {

@@ -6,6 +6,7 @@
 #include "simulator/losses/preference.hpp"
 #include "simulator/strategies/activation_offload.hpp"
 #include "simulator/strategies/engine.hpp"
+#include "simulator/strategies/model_share.hpp"
 
 namespace memplan {
 namespace {
@@ -269,7 +270,9 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
 ParameterCounts count_parameters(const Scenario& scenario) {
   Recording unused;
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
-  return TunedModel(scenario, scenario.model, scenario.job).counts();
+  // Megatron joins some projections, which then share an adapter.
+  const ModelSpec whole = scenario.job.megatron() ? megatron_chunk(scenario.model, {}, 0) : scenario.model;
+  return TunedModel(scenario, whole, scenario.job).counts();
 }
 
 }  // namespace memplan

@@ -10,6 +10,18 @@
 namespace memplan {
 namespace {
 
+// megatron/core/models/gpt/gpt_model.py, GPTModel._postprocess. Each token's loss keeps its own logits for backward.
+Tensor megatron_loss(const CausalLm& model, const Batch& batch, const Tensor& hidden) {
+  const auto loss_of = [&](const Tensor& x) {
+    return parallel_cross_entropy((*model.lm_head)(x), model.spec().fused.loss);
+  };
+  const std::vector<Tensor> further =
+      model.further_tokens ? (*model.further_tokens)(batch, hidden) : std::vector<Tensor>();
+  Tensor loss = loss_of(hidden);
+  for (const Tensor& x : further) loss = add({loss, loss_of(x)});
+  return loss;
+}
+
 // Gives the loss, if one is wanted.
 Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, Tensor& logits) {
   const ModelSpec& spec = model.spec();
@@ -19,10 +31,10 @@ Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, 
     if (batch.head) return batch.head(model, batch, hidden);
     return liger_linear_cross_entropy(hidden, model.lm_head->weight());
   }
+  if (spec.fused.is_megatrons) return megatron_loss(model, batch, hidden);
   const bool needs_last_alone =
       batch.wanted == Wanted::next_token && behaviour.prefill_keeps_last_logits && !spec.uses_remote_code;
   logits = (*model.lm_head)(needs_last_alone ? slice(hidden, 1, 1) : hidden);
-  if (spec.fused.is_megatrons) return parallel_cross_entropy(std::exchange(logits, {}), spec.fused.loss);
   if (spec.head.caps_logits) cap_softly(logits);
   if (behaviour.model_upcasts_logits && !spec.uses_remote_code) logits = to(logits, DType::fp32);
   if (batch.wanted == Wanted::logits || batch.wanted == Wanted::next_token) return {};

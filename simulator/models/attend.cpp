@@ -110,7 +110,7 @@ Tensor attend(Heads& heads, const AttentionCall& call, Tensor& weights) {
   if (call.batch.split.ranks() > 1) return attend_across_ranks(heads, call, weights);
   if (const ModelSpec* spec = call.engine) {
     return engine_attention(transpose(heads.query, 1, 2), transpose(heads.key, 1, 2), transpose(heads.value, 1, 2),
-                            spec->share.context, spec->fused, call.window);
+                            spec->share.context, spec->fused, call.window, std::max<Count>(call.batch.joined, 1));
   }
   if (call.kind == Attention::eager) return attend_eagerly(heads, call, weights);
   return call.kind == Attention::sdpa ? attend_with_sdpa(heads, call) : attend_with_flash(heads, call);

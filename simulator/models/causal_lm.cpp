@@ -30,6 +30,7 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   lm_head->set_role(Role::logits);
   lm_head->normalizes_weight = spec.head.normalizes_weight;
   loss_scope = make<Module>("loss");
+  if (spec.head.further_tokens > 0) further_tokens = make<FurtherTokens>(spec, *embed_tokens);
 
   if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.uses_remote_code ||
       spec.fused.is_megatrons) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "simulator/models/decoder_layer.hpp"
+#include "simulator/models/further_tokens.hpp"
 #include "simulator/models/predictor.hpp"
 #include "simulator/models/vision_tower.hpp"
 #include "simulator/tensors/holding.hpp"
@@ -21,6 +22,7 @@ class CausalLm final : public Module {
   VisionTower* tower = nullptr;
   Embedding* embed_tokens = nullptr;
   Linear* lm_head = nullptr;
+  FurtherTokens* further_tokens = nullptr;
   Module* loss_scope = nullptr;  // only a name for the loss's tensors
   std::deque<Parameter> buffers;
 

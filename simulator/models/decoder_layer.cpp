@@ -80,7 +80,8 @@ Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) co
     x = add({input, dropout(x, residual_dropout_)});
     const Tensor residual = x;
     x = normed(second_norm_, x);
-    x = wraps ? wrapper_of_parts(mlp_again(inputs.collected), x, {}) : (*mlp_)(x, inputs.collected);
+    const Wrapper& of_mlp = wraps ? wrapper_of_parts : feed_forward_wrapper;
+    x = of_mlp && runtime().grad_enabled ? of_mlp(mlp_again(inputs.collected), x, {}) : (*mlp_)(x, inputs.collected);
     if (mlp_output_norm_ != nullptr) x = normed(mlp_output_norm_, x);
     return add({residual, dropout(x, residual_dropout_)});
   });

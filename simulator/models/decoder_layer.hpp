@@ -15,6 +15,8 @@ class DecoderLayer final : public Block {
   Tensor operator()(const Tensor& hidden, const LayerInputs& inputs) const;
   const Module& mixer() const { return *mixer_; }
 
+  Wrapper feed_forward_wrapper;  // for a checkpoint around that half alone
+
  private:
   Tensor forward(const Tensor& hidden, const LayerInputs& inputs) const;
   Forward mixer_again(const LayerInputs& inputs) const;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/fused.hpp"
@@ -198,7 +199,7 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
     if (sorts_by_expert) x = permute_tokens(std::move(x), received);
   }
   const Tensor arrived = x;
-  x = grouped_parallel_linear(x, gate_up_);
+  x = gate_up_adapter ? (*gate_up_adapter)(x) : grouped_parallel_linear(x, gate_up_);
   const Tensor weights = permute_tokens(reshape(scores, {sent, 1}), received);
   if (model_.fused.swiglu) {
     x = fused_swiglu(std::move(x));
@@ -206,7 +207,7 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
   } else {
     x = to(mul({activate(x), weights}), rows.dtype());
   }
-  Tensor results = grouped_parallel_linear(std::move(x), down_);
+  Tensor results = down_adapter ? (*down_adapter)(std::exchange(x, {})) : grouped_parallel_linear(std::move(x), down_);
   if (model_.fused.runs_experts_in_turn) results = clone(results);  // joined from each expert's
 
   if (model_.fused.gathers_all_tokens) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "model_specs/families/model.hpp"
@@ -14,6 +15,11 @@ class SparseMoe final : public FeedForward {
  public:
   SparseMoe(Module& parent, const ModelSpec& model, const ExpertsSpec& spec);
   Tensor operator()(const Tensor& x, Collected* collected) const override;
+  Module& experts() const { return *experts_; }
+
+  // Under Megatron, these take over the stacked experts' two products.
+  std::unique_ptr<Linear::Adapter> gate_up_adapter;
+  std::unique_ptr<Linear::Adapter> down_adapter;
 
  private:
   void add_router();

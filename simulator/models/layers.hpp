@@ -79,7 +79,7 @@ class Block : public Module {
 
   // Runs the block in its stead, if set. `forward` owns the block's other inputs, so it can be run again later.
   // `mask` is empty where it is one of those.
-  using Wrapper = Tensor (*)(const Forward& forward, const Tensor& hidden, const Tensor& mask);
+  using Wrapper = std::function<Tensor(const Forward& forward, const Tensor& hidden, const Tensor& mask)>;
   Wrapper wrapper = nullptr;
   Wrapper wrapper_of_parts = nullptr;  // The same for each of its own modules.
 

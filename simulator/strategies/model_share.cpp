@@ -31,7 +31,10 @@ ModelSpec megatron_chunk(const ModelSpec& model, const ParallelLayout& layout, C
                 layout.expert_tensor,
                 chunk == 0,
                 chunk + 1 == std::ssize(dealt)};
+  const LayerSpec last = part.layers.back();
   part.layers = {part.layers.begin() + first, part.layers.begin() + first + dealt[chunk]};
+  if (!part.share.has_head) part.head.further_tokens = 0;
+  part.layers.insert(part.layers.end(), part.head.further_tokens, last);
   part.vocabulary = ceil_div(model.vocabulary, layout.tensor);
   part.head.ties_embeddings &= part.share.has_embedding && part.share.has_head;
   part.names.gate_up = "gate_up_proj";
@@ -58,8 +61,9 @@ void cut_linear_layers(const CausalLm& model, bool fuses_accumulation) {
   for (Linear* layer : model.all<Linear>()) {
     const std::string& name = layer->name();
     if (mentions_any(name, {"visual"}) || name.ends_with("gate") || (layer == model.lm_head && !is_megatrons)) continue;
-    const bool is_whole = mentions_any(name, {"q_a_proj", "kv_a_proj"});
     const bool by_rows = mentions_any(name, {".o_proj", "out_proj", "down_proj"});
+    // Of an adapter's two layers, only the one on the side that is cut is cut too.
+    const bool is_whole = mentions_any(name, {"q_a_proj", "kv_a_proj", by_rows ? "lora_B" : "lora_A"});
     layer->parallel = {by_rows ? ParallelLinear::Cut::rows : ParallelLinear::Cut::columns, is_whole ? 1 : share.tensor,
                        is_whole ? 1 : share.sequence, fuses_accumulation && layer != model.lm_head};
   }

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "simulator/strategies/lora.hpp"
+#include "simulator/strategies/megatron/adapters.hpp"
 #include "support/text.hpp"
 
 namespace memplan {
@@ -173,11 +174,13 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
   }
   if (job.tuning != Tuning::lora) return;
   const std::set<Module*> copied = copied_modules(model, job.lora);
-  const std::vector<Linear*> adapted = adapted_layers(model, job, copied, trainer);
+  const std::vector<Linear*> adapted =
+      job.megatron() ? std::vector<Linear*>() : adapted_layers(model, job, copied, trainer);
   for (Module* module : model.modules()) {
     if (copied.contains(module)) module->copy_parameters();
   }
   for (Linear* layer : adapted) add_lora(*layer, job.lora, job.recipe.adapters_drop_out);
+  if (job.megatron()) add_megatron_adapters(model, job);
 }
 
 }  // namespace memplan

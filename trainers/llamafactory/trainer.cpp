@@ -10,6 +10,7 @@
 #include "trainers/common/deepspeed.hpp"
 #include "trainers/common/find_model.hpp"
 #include "trainers/common/launch_files.hpp"
+#include "trainers/common/megatron.hpp"
 #include "trainers/common/schedule.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/llamafactory/adapter.hpp"
@@ -116,16 +117,8 @@ class LlamaFactory final : public TransformersTrainer {
       case Setting::checkpointing: return "disable_gradient_checkpointing";
       case Setting::offloaded_checkpoints: return "use_unsloth_gc";
       case Setting::megatron: return "USE_MCA";
-      case Setting::tensor_parallel: return "tensor_model_parallel_size";
-      case Setting::pipeline_parallel: return "pipeline_model_parallel_size";
-      case Setting::pipeline_chunks: return "virtual_pipeline_model_parallel_size";
-      case Setting::expert_parallel: return "expert_model_parallel_size";
-      case Setting::expert_tensor_parallel: return "expert_tensor_parallel_size";
-      case Setting::distributed_optimizer: return "use_distributed_optimizer";
-      case Setting::fused_activation: return "bias_activation_fusion";
-      case Setting::grouped_experts: return "moe_grouped_gemm";
-      case Setting::expert_dispatcher: return "moe_token_dispatcher_type";
-      default: return TransformersTrainer::key_of(setting);
+      default:
+        return megatron_key_of(setting).empty() ? TransformersTrainer::key_of(setting) : megatron_key_of(setting);
     }
   }
 
