@@ -75,6 +75,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .trainer_announces_fsdp = !since("transformers", {5}),
       .trainer_reads_fsdp_version = since("transformers", {5}),
       .trainer_passes_strategy_as_resharding = since("transformers", {5, 4}),
+      .trainer_defaults_to_fsdp2 = since("transformers", {5, 10}),
       .int8_weights_arrive_twice = since("transformers", {5}),
       .fsdp_unloads_quantized = !since("transformers", {5}),
       .layers_checkpoint_themselves = since("transformers", family.layers_checkpoint_themselves_since),

@@ -113,6 +113,9 @@ struct Behaviour {
   // It hands the strategy over as `reshard_after_forward`. FSDP 2 follows that, and for FSDP 1 accelerate prefers its
   // own `sharding_strategy` (there too, and accelerate's accelerator.py, Accelerator.prepare_model).
   bool trainer_passes_strategy_as_resharding = true;
+  // It takes FSDP 2, the wrapping of each layer and a whole state dict unless `fsdp_config` says otherwise, whatever
+  // accelerate's config says (training_args.py, TrainingArguments._process_fsdp_args).
+  bool trainer_defaults_to_fsdp2 = false;
   // A weight is read to the device, and goes to the host and back to be made 8-bit (integrations/bitsandbytes.py,
   // Bnb8bitQuantize.convert).
   bool int8_weights_arrive_twice = true;

@@ -11,6 +11,7 @@ Requirement::Requirement(const std::string& specifiers) {
   for (const std::string& specifier : split(specifiers, ',')) {
     if (specifier.starts_with(">=")) least_ = specifier.substr(2);
     if (specifier.starts_with("<=")) most_ = specifier.substr(2);
+    if (specifier.starts_with("==")) least_ = most_ = specifier.substr(2);
     if (specifier.starts_with("!=")) excluded_.push_back(specifier.substr(2));
   }
 }

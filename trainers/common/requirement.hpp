@@ -6,6 +6,7 @@
 namespace memplan {
 
 // The versions of one library that a package accepts, as its metadata writes them: `>=4.45.0,<=4.52.4,!=4.46.*`.
+// A bound must be a release that is accepted, so a table writes `<=5.19.0` for `<5.20`.
 class Requirement {
  public:
   explicit Requirement(const std::string& specifiers = "");

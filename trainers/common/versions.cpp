@@ -164,7 +164,9 @@ void warn_of_versions(const Stack& stack, const TrainerReleases& trainer, Warnin
   const std::string& own = stack.versions.at(trainer.library);
   const std::string& transformers = stack.versions.at("transformers");
   const TrainerRelease& release = trainer.at(own);
-  if (own == release.version && stack.known.contains(trainer.library) &&
+  const Requirement newest = trainer.all.back().of("transformers");
+  const bool is_too_new = parse_version(newest.nearest_to(transformers)) < parse_version(transformers);
+  if (own == release.version && (stack.known.contains(trainer.library) || is_too_new) &&
       !release.of("transformers").accepts(transformers)) {
     warnings.push_back({"versions_conflict",
                         fmt::format("{} {} does not accept transformers {}, so pip does not install the two together",
