@@ -38,6 +38,7 @@ Tensor reentrant(const Block::Forward& forward, const Tensor& hidden, const Tens
     }
     backward(recomputed, grad);
     if (node.needs(1) && !input_mask.grad()) input_mask.set_grad(empty_like("zeros", input_mask));
+    if (Hooks* hooks = runtime().module_hooks) hooks->after_recomputation(input, input_mask);
     return Gradients{input.grad(), node.needs(1) ? input_mask.grad() : Tensor()};
   };
   hidden.set_role(Role::checkpoints);
@@ -60,6 +61,7 @@ Tensor offloaded(const Block::Forward& forward, const Tensor& hidden, const Tens
     const Tensor recomputed = run_with_grad(true, forward, input, mask);
     const Scoped plain(runtime().autocast, std::nullopt);
     backward(recomputed, grad);
+    if (Hooks* hooks = runtime().module_hooks) hooks->after_recomputation(input, {});
     return Gradients{input.grad()};
   };
   on_backward(output, {hidden}, {on_host}, recompute);

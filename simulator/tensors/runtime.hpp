@@ -29,6 +29,8 @@ class Hooks {
   // Around a block and its checkpoint.
   virtual Tensor before_block(const Module& /*block*/, const Tensor& input) { return input; }
   virtual void after_block(const Module& /*block*/, Tensor& /*output*/) {}
+  // A reentrant checkpoint has run a block again on these leaves, and has their gradients.
+  virtual void after_recomputation(const Tensor& /*hidden*/, const Tensor& /*mask*/) {}
   virtual bool stops_at_leaves() const { return true; }
   virtual void after_gradient(int /*parameter*/) {}
 };

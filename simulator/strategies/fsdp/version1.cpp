@@ -115,6 +115,7 @@ class Fsdp1 final : public FsdpEngine {
       if (config_.offloads) flat.sharded_gradient = flat.saved_copy = {};
     }
     finished_.clear();
+    hooked_leaves_.clear();
   }
 
   void step() override {
@@ -133,6 +134,14 @@ class Fsdp1 final : public FsdpEngine {
   }
   void after_forward(const Module& module, Tensor& output) override {
     if (!wraps_checkpoint(module)) leave(unit_of(module), output);
+  }
+
+  // A frozen unit inside a checkpoint hooks onto these leaves, and the hook holds them and their gradients until the
+  // whole backward pass ends (_register_post_backward_reshard_only_hook).
+  void after_recomputation(const Tensor& hidden, const Tensor& mask) override {
+    if (!std::exchange(has_hooked_leaf_, false)) return;
+    hooked_leaves_.push_back(hidden);
+    if (mask && mask.requires_grad()) hooked_leaves_.push_back(mask);
   }
 
  private:
@@ -271,6 +280,7 @@ class Fsdp1 final : public FsdpEngine {
     if (!std::exchange(flat.has_early_views, false) && flat.trains && runtime().grad_enabled) make_views(unit);
     if (flat.next_started && !runtime().in_backward) prefetch_for_forward(*flat.next_started);
     if (flat.trains || !runtime().grad_enabled) return input;
+    has_hooked_leaf_ |= runtime().in_backward && input && input.requires_grad() && !input.impl()->grad_fn;
     return add_hook(input, [this, unit] { finish_backward(unit); });
   }
 
@@ -373,11 +383,14 @@ class Fsdp1 final : public FsdpEngine {
   std::optional<DType> mixed_dtype_;
   std::size_t last_started_ = kNoUnit;
   std::vector<std::size_t> finished_;
+  std::vector<Tensor> hooked_leaves_;
+  bool has_hooked_leaf_ = false;
   bool is_initialized_ = false;
   bool has_run_ = false;
   bool is_first_pass_ = true;
   bool ends_step_ = false;
   Holding holding_{[this](References& references) {
+    references.add(Holder::checkpoints, hooked_leaves_);
     for (const FlatParameter& flat : flats_) {
       references.add(Holder::fsdp_shards, flat.shard, flat.loaded_shard);
       references.add(Holder::fsdp_gathered, flat.gathered, flat.viewed_copy, flat.saved_copy);
