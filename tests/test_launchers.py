@@ -50,6 +50,48 @@ def test_accelerate_reads_its_default_config(memplan):
     assert memplan.json("check", *H200, "--", CLI)["devices"] == 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        (
+            "--use_fsdp --fsdp_version 2 --fsdp-auto-wrap-policy TRANSFORMER_BASED_WRAP --fsdp_offload_params True",
+            "FSDP\nfsdp_config: {version: 2, auto_wrap_policy: TRANSFORMER_BASED_WRAP, offload_params: true}",
+        ),
+        (
+            "--config_file other.yaml --fsdp_sharding_strategy SHARD_GRAD_OP",
+            "FSDP\nfsdp_config: {fsdp_sharding_strategy: SHARD_GRAD_OP, auto_wrap_policy: TRANSFORMER_BASED_WRAP}",
+        ),
+        (
+            "--config_file other.yaml --use_deepspeed --zero_stage 3 --offload_optimizer_device cpu",
+            "DEEPSPEED\ndeepspeed_config: {zero_stage: 3, offload_optimizer_device: cpu}",
+        ),
+        (
+            "--use_deepspeed --deepspeed_config_file ds.json",
+            "DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}",
+        ),
+    ],
+)
+def test_accelerates_flags_mean_what_the_keys_of_its_config_do(memplan, flags, config):
+    def figures(options):
+        line = f"accelerate launch --num_processes 4 {options} src/train.py job.yaml"
+        report = memplan.json("check", *H200, *TRACED, "--", line)
+        return report["job"]["backend"], report["tensors"]
+
+    write_job(memplan, write_model(memplan), finetuning_type="full")
+    memplan.write("ds.json", deepspeed(stage=1))
+    memplan.write("same.yaml", f"distributed_type: {config}\n")
+    other = "{sharding_strategy: FULL_SHARD, auto_wrap_policy: TRANSFORMER_BASED_WRAP}"
+    memplan.write("other.yaml", f"distributed_type: FSDP\nfsdp_config: {other}\n")
+    assert figures(flags) == figures("--config_file same.yaml") != figures("--config_file other.yaml")
+
+
+def test_a_flag_that_an_old_accelerate_overrules_is_refused(memplan):
+    write_job(memplan, write_model(memplan))
+    memplan.write("two.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 2}\n")
+    line = "accelerate launch --config_file two.yaml --zero_stage 3 src/train.py job.yaml"
+    assert "may win over" in memplan.error("check", *H200, "--stack", "transformers=4.46.1,accelerate=1.0.1", "--", line)
+
+
 def test_only_llamafactory_cli_expands_segments(memplan):
     def peak(line):
         write_job(memplan, "Qwen3-0.6B", cutoff_len=4096)
@@ -100,7 +142,12 @@ def test_paths_start_in_the_folder_that_the_command_changes_to(memplan):
         (f"{FOUR} torchrun --nproc_per_node 8 src/train.py job.yaml", "only 4"),
         (f"{FOUR} python src/train.py job.yaml", "several devices"),
         (f"deepspeed --hostfile hosts src/train.py {FLAGS}", "--devices"),
-        ("accelerate launch --use_fsdp src/train.py job.yaml", "--use_fsdp"),
+        ("accelerate launch --use_megatron_lm src/train.py job.yaml", "--use_megatron_lm"),
+        ("accelerate launch --use_fsdp --multi_gpu src/train.py job.yaml", "only one of"),
+        ("accelerate launch --use_fsdp --fsdp_activation_checkpointing_offload true src/train.py job.yaml", "offload"),
+        ("accelerate launch --use_deepspeed --deepspeed_inclusion_filter a:0 src/train.py job.yaml", "inclusion"),
+        ("accelerate launch --use_deepspeed --deepspeed_moe_layer_cls_names A src/train.py job.yaml", "leaf"),
+        ("accelerate launch --use_fsdp --parallelism_config_tp_size 2 src/train.py job.yaml", "parallelism_config"),
         ("accelerate launch --dynamo_backend inductor src/train.py job.yaml", "torch.compile"),
         ("A=xxxxxxxx; " + "A=$A$A$A$A; " * 30 + CLI, "longer than"),
     ],

@@ -9,6 +9,11 @@
 #include "trainers/common/keys.hpp"
 
 namespace memplan {
+namespace {
+
+constexpr std::string_view kFsdpFlags = "fsdp_config.fsdp_";
+
+}  // namespace
 
 void check_accelerate(const Document& document, Warnings& warnings) {
   const Fields config(document);
@@ -27,13 +32,38 @@ std::string default_accelerate_config(const Host& host, const Environment& envir
   return host.exists(path) ? path : "";
 }
 
+std::string accelerate_section_of(const std::string& flag) {
+  if (flag.starts_with("parallelism_config_")) return "parallelism_config";
+  if (flag.starts_with("fsdp_") && common_keys("fsdp").knows(flag.substr(flag.find('_') + 1))) return "fsdp_config";
+  return common_keys("accelerate_deepspeed").moves_memory(flag) ? "deepspeed_config" : "";
+}
+
 Document with_flags(const std::optional<Document>& config, const std::vector<std::string>& flags) {
   Document merged = config.value_or(Document({{"distributed_type", "MULTI_GPU"}}, "accelerate launch"));
   for (const std::string& flag : flags) {
     const auto [key, value] = split_assignment(flag, "key=value");
-    merged.merge(key, parse_number(value) ? Json::parse(value, nullptr, false) : Json(value));
+    const std::string word = lowercase(value);
+    // A config may leave out the prefix of FSDP's keys.
+    if (key.starts_with(kFsdpFlags)) merged.erase("fsdp_config." + key.substr(kFsdpFlags.size()));
+    const Json read = Json::parse(word, nullptr, false);
+    merged.merge(key, read.is_number() || read.is_boolean() ? read : Json(value));
   }
   return merged;
+}
+
+// accelerate's commands/launch.py, _validate_launch_command, lets the flag win in 1.7, and the config in 1.0.
+void refuse_overruled_flags(const Document& config, const std::vector<std::string>& flags, const Stack& stack) {
+  if (stack.is_at_least("accelerate", {1, 7})) return;
+  for (const std::string& flag : flags) {
+    const auto [key, value] = split_assignment(flag, "key=value");
+    const std::string name = key.substr(key.find('.') + 1);
+    const std::string section = accelerate_section_of(name);
+    if (section.empty()) continue;
+    if (const Fields keys = Fields(config).section(section);
+        keys.has(name) && lowercase(keys.text(name)) != lowercase(value)) {
+      keys.fail(name, "before accelerate 1.7 this may win over the launcher's --" + name + "; keep one");
+    }
+  }
 }
 
 void apply_mixed_precision(const Document& accelerate, Document& train) {

@@ -8,7 +8,9 @@
 
 #include "support/errors.hpp"
 #include "support/text.hpp"
+#include "trainers/common/accelerate.hpp"
 #include "trainers/common/environment.hpp"
+#include "trainers/common/shell_text.hpp"
 
 namespace memplan {
 namespace {
@@ -52,11 +54,12 @@ constexpr Syntax kDeepSpeed = {
 // accelerate/commands/launch.py, launch_command_parser.
 constexpr Syntax kAccelerate = {
     Launcher::accelerate, "accelerate launch",
-    "multi_gpu module no_python quiet debug same_network enable_cpu_affinity",
-    "config_file num_processes num_machines gpu_ids mixed_precision dynamo_backend machine_rank main_process_ip "
-    "main_process_port num_cpu_threads_per_process rdzv_backend rdzv_conf max_restarts monitor_interval role tee "
-    "log_dir "
-    "gradient_accumulation_steps gradient_clipping deepspeed_multinode_launcher deepspeed_hostfile",
+    "multi_gpu use_fsdp use_deepspeed use_parallelism_config module no_python quiet debug same_network "
+    "enable_cpu_affinity dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation",
+    "config_file num_processes num_machines gpu_ids mixed_precision dynamo_backend dynamo_mode machine_rank "
+    "main_process_ip main_process_port main_training_function num_cpu_threads_per_process rdzv_backend rdzv_conf "
+    "max_restarts monitor_interval role tee log_dir gradient_accumulation_steps gradient_clipping "
+    "deepspeed_multinode_launcher deepspeed_hostfile",
     "m:module q:quiet t:tee"};
 
 std::string whole_name(const Syntax& syntax, const std::string& word) {
@@ -67,14 +70,13 @@ std::string whole_name(const Syntax& syntax, const std::string& word) {
   std::ranges::replace(name, '-', '_');
   Words names = split(fmt::format("{} {}", syntax.switches, syntax.with_values), ' ');
   if (std::ranges::count(names, name) > 0) return name;
+  if (syntax.launcher == Launcher::accelerate && !accelerate_section_of(name).empty()) return name;
   std::erase_if(names, [&](const std::string& whole) { return !whole.starts_with(name); });
   // argparse takes the start of a name only if it shows which of its two spellings is meant.
   const bool is_one_spelling =
       names.size() == 1 && (name.find('_') != std::string::npos || names.front().find('_') == std::string::npos);
   if (syntax.takes_abbreviations && word.starts_with("--") && is_one_spelling) return names.front();
-  throw InputError(fmt::format(
-      "{} {}: this option is not read{}", syntax.name, word,
-      syntax.launcher == Launcher::accelerate ? "; put the same in the file that --config_file names" : ""));
+  throw InputError(fmt::format("{} {}: this option is not modelled", syntax.name, as_written(word)));
 }
 
 LauncherCall read_options(const Syntax& syntax, const Words& words) {
@@ -232,7 +234,18 @@ Ranks ranks_of_accelerate(const Call& call, Request& request) {
     if (const std::optional<Count> count = call.count(name)) flags.push_back(fmt::format("{}={}", name, *count));
   }
   request.launch.names_processes = call.has("num_processes");
-  if (call.has("multi_gpu")) flags.emplace_back("distributed_type=MULTI_GPU");
+  int kinds = 0;
+  for (const auto& [name, kind] :
+       {std::pair("multi_gpu", "MULTI_GPU"), {"use_fsdp", "FSDP"}, {"use_deepspeed", "DEEPSPEED"}}) {
+    if (!call.has(name)) continue;
+    if (++kinds > 1)
+      throw InputError("accelerate launch: it takes only one of --multi_gpu, --use_fsdp and --use_deepspeed");
+    flags.push_back(fmt::format("distributed_type={}", kind));
+  }
+  for (const auto& [name, value] : call.options) {
+    const std::string section = accelerate_section_of(name);
+    if (!section.empty()) flags.push_back(fmt::format("{}.{}={}", section, name, value));
+  }
   if (call.has("mixed_precision")) flags.push_back("mixed_precision=" + call.text("mixed_precision"));
   if (call.has("dynamo_backend")) flags.push_back("dynamo_config.dynamo_backend=" + call.text("dynamo_backend"));
   return {};
