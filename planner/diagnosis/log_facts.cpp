@@ -45,7 +45,8 @@ Gravity gravity_of(Sign sign) {
 
 class Scanner {
  public:
-  explicit Scanner(const std::vector<std::string>& libraries) {
+  Scanner(const std::vector<std::string>& libraries, const std::vector<LogMark>& marks) : marks_(marks) {
+    for (const LogMark& mark : marks) look_for({.text = mark.text, .action = Action::read_mark});
     for (const Phrase& phrase : known_phrases()) look_for(phrase);
     for (const Family& family : families()) {
       if (!family.passes_3d_positions) continue;
@@ -78,6 +79,7 @@ class Scanner {
     LogFacts facts = gravity_ < Gravity::exception && earlier_run_ ? *earlier_run_ : facts_;
     facts.versions = versions_;
     facts.device = device_;
+    if (first_mark_ < marks_.size()) facts.trainer = marks_[first_mark_];
     if (is_on_npu_) facts.set(on_npu);
     return facts;
   }
@@ -178,6 +180,15 @@ class Scanner {
     }
   }
 
+  void read_mark(std::string_view text) {
+    const auto mark = std::ranges::find(marks_, text, &LogMark::text);
+    first_mark_ = std::min(first_mark_, static_cast<std::size_t>(mark - marks_.begin()));
+    if (mark->version_of.empty()) return;
+    if (const auto version = version_at("", squeezer_.restored(position_ + text.size() - 1, kLongestName))) {
+      versions_[mark->version_of] = *version;
+    }
+  }
+
   // A run that goes on has survived the exceptions that it printed.
   void go_on(const ProgressBar& bar) {
     if (gravity_ == Gravity::exception && bar.done > (facts_.progress ? facts_.progress->done + 1 : 0)) {
@@ -258,7 +269,10 @@ class Scanner {
         device_ = trimmed(std::string_view(rest).substr(0, rest.find('\n')));
         return;
       }
-      case Action::read_ranks: facts_.ranks = number_at_start(after); return;
+      case Action::read_mark: return read_mark(phrase.text);
+      case Action::read_ranks:
+        if (const std::optional<Count> ranks = number_at_start(after)) facts_.ranks = ranks;
+        return;
       case Action::read_signal: {
         constexpr Count kSighup = 1;
         const std::string number = squeezer_.restored(position_ + phrase.text.size(), 2);
@@ -316,6 +330,8 @@ class Scanner {
   LogFacts facts_;
 
   // Of the whole log.
+  const std::vector<LogMark>& marks_;
+  std::size_t first_mark_ = marks_.size();
   std::optional<LogFacts> earlier_run_;
   Versions versions_;
   std::string device_;
@@ -324,8 +340,8 @@ class Scanner {
 
 }  // namespace
 
-LogFacts read_log(std::istream& log, const std::vector<std::string>& libraries) {
-  Scanner scanner(libraries);
+LogFacts read_log(std::istream& log, const std::vector<std::string>& libraries, const std::vector<LogMark>& marks) {
+  Scanner scanner(libraries, marks);
   read_as_ascii(log, [&](std::string_view piece) { scanner.take(piece, kLookAhead); });
   return scanner.finish();
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "model_specs/hardware/device.hpp"
+#include "model_specs/job/log_mark.hpp"
 #include "model_specs/versions/stack.hpp"
 
 namespace memplan {
@@ -115,6 +116,7 @@ struct LogFacts {
   std::optional<Count> eval_batch;
   std::string exception;  // the first that does not follow from another, as the log has it
   Versions versions;
+  LogMark trainer;     // empty if the log has no mark
   std::string device;  // as its driver names it
   std::optional<Count> ranks;
   std::string npu_driver_date;  // of the last EL0004, as 2025-01-28
@@ -140,7 +142,7 @@ struct LogFacts {
   }
 };
 
-// One pass, in constant memory. It notes the versions of these libraries.
-LogFacts read_log(std::istream& log, const std::vector<std::string>& libraries);
+// One pass, in constant memory. It notes the versions of these libraries, and the first of the marks that it has.
+LogFacts read_log(std::istream& log, const std::vector<std::string>& libraries, const std::vector<LogMark>& marks = {});
 
 }  // namespace memplan

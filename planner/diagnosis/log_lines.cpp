@@ -26,10 +26,12 @@ LabelledBar::Task task_of(std::string_view before_bar) {
                                                                      {"training:", training},
                                                                      {"steps:", training},
                                                                      {"val:", evaluation},
+                                                                     {"evaluate:", evaluation},
                                                                      {"evaluating:", evaluation},
                                                                      {"evaluation:", evaluation},
                                                                      {"checkpointshards:", loading},
                                                                      {"loadingweights:", loading}});
+  if (before_bar.ends_with("::")) before_bar.remove_suffix(1);  // The label has a colon of its own.
   for (const auto& [label, task] : kLabels) {
     if (before_bar.ends_with(label)) return task;
   }

@@ -76,7 +76,8 @@ std::vector<Sources> on_other_stacks(const LogFacts& log, const Request& request
     if (version == given.stack.versions.at("transformers")) continue;
     try {
       Sources sources = on_device(log, with_versions(request, {{"transformers", version}}), read_sources);
-      if (runs(sources)) others.push_back(std::move(sources));
+      const bool conflicts = std::ranges::count(sources.warnings, "versions_conflict", &Warning::id) > 0;
+      if (!conflicts && runs(sources)) others.push_back(std::move(sources));
     } catch (const InputError&) {
       continue;
     }

@@ -18,6 +18,8 @@ constexpr auto kPhrases = std::to_array<Phrase>({
     {.text = "nputype:", .action = Action::read_device},
     {.text = "gotsignal:", .action = Action::read_signal},
     {.text = "worldsize:", .action = Action::read_ranks},
+    {.text = ",world_size:", .action = Action::read_ranks},
+    {.text = "\"world_size\":", .action = Action::read_ranks},
     {.text = "{'loss':", .action = Action::count_loss},
     {.text = "consumedsamples:", .action = Action::count_loss},
     {.text = "loss", .action = Action::read_step},

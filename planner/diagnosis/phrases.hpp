@@ -16,6 +16,7 @@ enum class Action {
   read_exception,
   read_progress,
   read_version,
+  read_mark,
   read_device,
   read_ranks,
   read_signal,

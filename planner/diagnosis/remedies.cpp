@@ -35,6 +35,10 @@ Remedy for_long_sample(const LogFacts& log, const Trainer& trainer) {
 }
 
 Remedy for_evaluation(const LogFacts& log, const Trainer& trainer) {
+  if (trainer.key_of(Setting::eval_accumulation).empty() &&
+      (log.eval_batch == 1 || log.has(in_gathering_predictions))) {
+    return {"shorten the evaluation's samples, or evaluate in a run of its own"};
+  }
   const std::string accumulation = trainer.key_of(Setting::eval_accumulation) + ": 1";
   if (log.has(in_gathering_predictions)) {
     return {"set " + accumulation + ", which moves the predictions to RAM after each batch", {{accumulation}}};
@@ -49,7 +53,7 @@ Remedy for_evaluation(const LogFacts& log, const Trainer& trainer) {
     return {"give the script's evaluation a smaller batch, and run it under torch.no_grad(); the Trainer's key is " +
             trainer.key_of(Setting::eval_batch)};
   }
-  return {"set " + batch + "; it is 8 unless it is set", {{batch}}};
+  return {"set " + batch + (log.eval_batch ? fmt::format("; it is {} now", *log.eval_batch) : ""), {{batch}}};
 }
 
 Remedy for_host(const LogFacts& log, const Trainer& trainer) {
