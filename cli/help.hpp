@@ -17,6 +17,7 @@ inline constexpr const char* kExploreHelp = R"(Examples:
   memplan explore Qwen/Qwen3-8B
   memplan explore Qwen/Qwen3-32B --device a100-80gb --devices 8 --host-memory 1000
   memplan explore Qwen/Qwen3-8B cutoff_len=8192 --device rtx-4090 --method qlora --out starter
+  memplan explore Qwen/Qwen3-8B --trainer trl --device l40s
 
 Exit status: 0 if a method fits, 1 if none does, 2 for bad input.)";
 
@@ -24,6 +25,7 @@ inline constexpr const char* kCheckHelp = R"(Examples:
   memplan check train.yaml --device a100-80gb --devices 8
   memplan check train.yaml cutoff_len=8192 --device rtx-4090 --html step.html
   memplan check train.yaml --device l40s --devices 3 --lengths lengths.txt
+  memplan check train.sh --device h200
   memplan check --device h200 -- llamafactory-cli train --stage sft --model_name_or_path Qwen/Qwen3-8B
 
 Exit status: 0 if the job fits, even tightly; 1 if it does not fit or would crash; 2 for bad input.)";

@@ -156,7 +156,9 @@ void add_plan_options(CLI::App& command, Options& options) {
 void add_diagnose_options(CLI::App& command, Options& options) {
   command.add_option("log", options.log, "The job's output, or - for standard input")->type_name("")->required();
   command.add_option("settings", options.request.overrides, "Any key=value of the job")->type_name("");
-  command.add_option("--config", options.request.config, "The job's config, to find the tensor, the length and a fix")
+  command
+      .add_option("--config", options.request.config,
+                  "The job's config or shell script, to find the tensor, the length and a fix")
       ->type_name("FILE");
   add_hardware_options(command, options.request, "the one that the log suggests");
 }
@@ -165,8 +167,12 @@ void add_explore_options(CLI::App& command, Options& options) {
   command.add_option("model", options.model, "A name from `memplan models`, an id on the Hub, or a folder")
       ->type_name("")
       ->required();
-  command.add_option("settings", options.request.overrides, "Any key=value of LLaMA-Factory, such as cutoff_len=8192")
+  command.add_option("settings", options.request.overrides, "Any key=value of the trainer, such as cutoff_len=8192")
       ->type_name("");
+  command
+      .add_option("--trainer", options.request.trainer,
+                  "The trainer to plan for (default: " + trainer_ids().front() + ')')
+      ->check(CLI::IsMember(trainer_ids()));
   add_machine_options(command, options.request);
   command.add_option("--out", options.out, "Write a starter config that trains on demo data to this folder")
       ->type_name("DIR");

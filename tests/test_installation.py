@@ -79,6 +79,20 @@ def test_explore_and_several_counts_give_the_commands_json(installed, memplan):
     ]
 
 
+def test_scripts_commands_and_trainers_give_the_commands_json(installed, memplan):
+    line = "trl sft --model_name_or_path Qwen3-0.6B --max_length 300"
+    memplan.write("train.sh", line.replace("300", "$1"))
+    source = f"""
+        print(json.dumps([
+            memplan.check("train.sh", command=["300"], device="h200"),
+            memplan.check(command={line!r}, device="h200"),
+            memplan.check({{"model_name_or_path": "Qwen3-0.6B", "max_length": 300}}, trainer="trl", device="h200"),
+        ]))"""
+    expected = memplan.json("check", "--device", "h200", "--", line)
+    reports = json.loads(python(installed, memplan.folder, source))
+    assert [(report["job"], report["peak"]) for report in reports] == [(expected["job"], expected["peak"])] * 3
+
+
 def test_the_types_name_the_reports_fields(installed, memplan):
     source = (
         "print(json.dumps([list(getattr(memplan.types, n).__annotations__) for n in ('Report', 'Plan', 'Option')]))"

@@ -1,7 +1,8 @@
 """Simulates the memory of an LLM fine-tuning job, and finds settings that fit.
 
-Each function does what the command of its name does, and returns its JSON. A config is a path or a dict of
-the trainer's keys. The keywords are the command's options, with underscores.
+Each function does what the command of its name does, and returns its JSON. A config is the path of a trainer's file or of
+a shell script, or a dict of the trainer's keys. The keywords are the command's options, with underscores, and `command` is
+what follows `--`: a line of shell, or its words.
 """
 
 from __future__ import annotations
@@ -57,12 +58,13 @@ def _as_path(path: Path) -> str:
     return os.path.join(os.curdir, path) if os.fspath(path).startswith("-") else os.fspath(path)
 
 
-def _call(command: str, first: Config | None, **options: Any) -> Any:
+def _call(name: str, first: Config | None, command: str | Sequence[str] = (), **options: Any) -> Any:
     settings = {**(first if isinstance(first, Mapping) else {}), **(options.pop("overrides", None) or {})}
-    arguments = [command, *([] if first is None or isinstance(first, Mapping) else [_as_path(first)])]
+    arguments = [name, *([] if first is None or isinstance(first, Mapping) else [_as_path(first)])]
     arguments += [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in settings.items()]
-    arguments += [flag for name, value in options.items() for flag in _as_flags(name, value)]
-    return json.loads(_run([*arguments, "--json"]))
+    arguments += [flag for option, value in options.items() for flag in _as_flags(option, value)]
+    words = [command] if isinstance(command, str) else list(command)
+    return json.loads(_run([*arguments, "--json", *(["--", *words] if words else [])]))
 
 
 def explore(
@@ -79,7 +81,7 @@ def explore(
 
 
 def check(
-    config: Config,
+    config: Config | None = None,
     *,
     device: Path | None = None,
     devices: int | None = None,
@@ -92,7 +94,7 @@ def check(
 
 
 def plan(
-    config: Config,
+    config: Config | None = None,
     *,
     device: Path | None = None,
     devices: int | None = None,
@@ -108,7 +110,7 @@ def plan(
 
 
 def compare(
-    config: Config,
+    config: Config | None = None,
     *,
     device: Path | Sequence[Path] = (),
     devices: int | Sequence[int] = (),

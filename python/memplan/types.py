@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Union
 
 Path = Union[str, "os.PathLike[str]"]
@@ -12,6 +12,7 @@ Config = Union[Path, Mapping[str, Any]]
 
 class SetUp(TypedDict, total=False):
     overrides: Mapping[str, Any]
+    trainer: str
     nodes: int
     device_memory: float
     host_memory: float
@@ -23,7 +24,7 @@ class SetUp(TypedDict, total=False):
 
 
 class JobSettings(SetUp, total=False):
-    trainer: str
+    command: str | Sequence[str]
     tokens: int
     lengths: Path
     accelerate: Path
