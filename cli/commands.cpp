@@ -26,6 +26,7 @@
 #include "simulator/analysis/check.hpp"
 #include "support/run_all.hpp"
 #include "support/text_stream.hpp"
+#include "trainers/common/log_marks.hpp"
 #include "trainers/common/transformers_trainer.hpp"
 #include "trainers/common/versions.hpp"
 #include "trainers/registry.hpp"
@@ -63,7 +64,7 @@ Outcome run_explore(const Options& options, Host& host) {
                      ": this is a file; name a model or its folder, or give a training config to `memplan plan`");
   }
   Request request = options.request;
-  const Trainer& trainer = *trainers().front();
+  const Trainer& trainer = likeliest_trainer(request.trainer);
   request.trainer = trainer.id();
   request.overrides.insert(
       request.overrides.begin(),
@@ -132,13 +133,13 @@ Outcome run_compare(const Options& options, Host& host) {
 }
 
 Outcome run_diagnose(const Options& options, Host& host) {
-  const LogFacts log =
-      read_log(*(options.log == "-" ? host.standard_input() : open_file(host, options.log)), stack_libraries());
+  const LogFacts log = read_log(*(options.log == "-" ? host.standard_input() : open_file(host, options.log)),
+                                stack_libraries(), log_marks());
   const bool has_job = !options.request.config.empty() || !options.request.overrides.empty() ||
                        !options.request.pasted_overrides.empty();
   const auto read = [&](const Request& request) { return read_sources(request, host); };
-  const Diagnosis diagnosis =
-      has_job ? diagnose(log, options.request, read) : diagnose(log, likeliest_trainer(options.request.trainer));
+  const std::string& id = options.request.trainer.empty() ? log.trainer.trainer : options.request.trainer;
+  const Diagnosis diagnosis = has_job ? diagnose(log, options.request, read) : diagnose(log, likeliest_trainer(id));
   return {status_of(diagnosis.cause != Cause::unknown),
           (options.json ? diagnosis_as_json : diagnosis_as_text)(diagnosis)};
 }

@@ -22,6 +22,8 @@ printf '7\n{"chosen": 900, "rejected": 8, "images": [[99, 70]], "videos": [[64, 
 printf 'torch=2.6.0+cu124\nNNODES=2\ntorchrun\n--nproc_per_node=2\ntrain.py\n--bf16\n--cutoff_len\n64\n--lora_target\na\nb' >corpus/flags
 printf '\nPYTORCH_ALLOC_CONF=max_split_size_mb:64\ntrain\nlora_rank=4\ndeepspeed={zero_optimization: {stage: 3}}' >corpus/overrides
 printf '\ndeepspeed --include h:0,1 a.py --stage "dpo" --no_bf16' >corpus/quoted
+# shellcheck disable=SC2016
+printf '\nf() { local a=(1 "$2"); [[ $1 == x* ]] && n=$((${#a[@]} * 8)); }; for i in x {1..2}; do f $i; done; case $n in 1*) trl sft --max_length ${n:-8};; esac' >corpus/script
 cd empty
 ../fuzz_arguments ../corpus -max_total_time="${1:-300}" -max_len=512 -timeout=2 -artifact_prefix=../
 ../fuzz_streams ../streams -max_total_time="${1:-300}" -max_len=2048 -timeout=2 -artifact_prefix=../

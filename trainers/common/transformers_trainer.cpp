@@ -61,6 +61,7 @@ Sources TransformersTrainer::read(const Request& request, const Document& config
                                      ? default_accelerate_config(host, sources.environment)
                                      : request.accelerate;
   if (!accelerate.empty()) sources.accelerate = find_accelerate(accelerate, host);
+  const Document accelerate_file = sources.accelerate.value_or(Document());
   if (!request.accelerate_flags.empty()) sources.accelerate = with_flags(sources.accelerate, request.accelerate_flags);
   if (sources.accelerate) {
     launch.launcher = Launcher::accelerate;
@@ -77,6 +78,7 @@ Sources TransformersTrainer::read(const Request& request, const Document& config
       find_model(train, "model_name_or_path", folder, sources.environment, request.assumed_family, warnings));
   sources.stack =
       read_stack(request.stack, releases(), oldest_release_for(sources.train, keys(), id()), *sources.model, host);
+  refuse_overruled_flags(accelerate_file, request.accelerate_flags, sources.stack);
   read_own_documents(request, folder, sources);
   const DeepSpeedFinder find = [&](const Fields& fields, const char* key, const ConfigFolder& beside) {
     return find_deepspeed(fields, key, beside, sources);
