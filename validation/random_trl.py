@@ -1,15 +1,28 @@
-"""Draws jobs for TRL's `sft` and `dpo` scripts. The same seed and number give the same job."""
+"""Draws jobs for TRL's scripts. The same seed and number give the same job."""
 
 import random
 from typing import Any
 
-from validation.cases import TRL_STACK, Case, catalog
+from validation.cases import Case, catalog
 from validation.random_jobs import PROJECTIONS, draw_deepspeed
 from validation.random_models import draw_dimensions
+from validation.stack import named_stacks
 
 FAMILIES = ["llama", "llama", "qwen2", "qwen2", "qwen3", "qwen3", "mistral", "gemma2", "qwen3_moe"]
-# transformers 4.57 is the last release whose default dtype is fp32, and on which `trl dpo` starts as it is.
-OLDER_TRANSFORMERS = "4.57.1"
+STACKS = ["trl-1.21"] * 7 + ["trl-1.9", "trl-1.9", "trl-0.26", "trl-0.24", "trl-0.24-4.57"]
+
+
+def since(case: Case, *release: int) -> bool:
+    return tuple(map(int, case["stack"]["trl"].split("."))) >= release
+
+
+def is_on_transformers_4(case: Case) -> bool:
+    return bool(case["stack"]["transformers"] < "5")
+
+
+def passes_model_keys(case: Case) -> bool:
+    """The older scripts of `kto` and `reward` drop the dtype, the attention and the quantization."""
+    return case["command"] in ("sft", "dpo") or since(case, 1, 8)
 
 
 def draw_model(draw: random.Random) -> tuple[str, dict[str, Any]]:
@@ -20,7 +33,7 @@ def draw_model(draw: random.Random) -> tuple[str, dict[str, Any]]:
         if config["model_type"] == family and "quantization_config" not in config
     }
     name = draw.choice(list(sizes))
-    dimensions = draw_dimensions(draw, sizes[name]) | {"num_hidden_layers": draw.randint(2, 4)}
+    dimensions = draw_dimensions(draw, sizes[name]) | {"num_hidden_layers": draw.randint(2, 3)}
     return name, dimensions
 
 
@@ -29,8 +42,7 @@ def draw_lora(draw: random.Random, family: str) -> dict[str, Any]:
     named = draw.sample(PROJECTIONS[:4] if family == "qwen3_moe" else PROJECTIONS, draw.randint(2, 4))
     choices: dict[str, list[Any]] = {
         "lora_r": [None, 8, 64, 256],
-        # PEFT 0.18 has no default targets for Qwen3's mixtures of experts.
-        "lora_target_modules": [named, "all-linear", *([] if family == "qwen3_moe" else [None])],
+        "lora_target_modules": [named] if family == "qwen3_moe" else [named, "all-linear", None],
         "lora_dropout": [None, 0.0, 0.1],
     }
     return train | {key: value for key, values in choices.items() if (value := draw.choice(values)) is not None}
@@ -39,9 +51,13 @@ def draw_lora(draw: random.Random, family: str) -> dict[str, Any]:
 def draw_precision(draw: random.Random, case: Case) -> dict[str, Any]:
     """Draws only what runs. With no key, TRL turns bf16 on."""
     train = case["train"]
+    if not passes_model_keys(case):
+        return {}
+    if any(key.startswith("load_in") for key in train):
+        return {"dtype": "bfloat16"}
     kind = draw.choice([{}, {}, {"bf16": True}, {"fp16": True}, {"bf16": False}])
     dtype = draw.choice([None, None, "bfloat16", "bfloat16", "float32"])
-    if "fp16" in kind and not case["deepspeed"] and not train.get("use_peft"):
+    if "fp16" in kind and not case["deepspeed"] and (not train.get("use_peft") or case["command"] == "reward"):
         dtype = "float32"  # The gradient scaler unscales only fp32 gradients.
     if kind == {"bf16": False} and case["deepspeed"]:
         dtype = "float32"  # Without a 16-bit mode, DeepSpeed expects fp32 weights.
@@ -54,10 +70,12 @@ def draw_batches(draw: random.Random, case: Case) -> int:
     train = case["train"]
     tokens = draw.choice([512, 1024, 2048, draw.randint(300, 2048), draw.randint(300, 2048)])
     train |= {"max_length": tokens, "per_device_train_batch_size": draw.choice([1, 1, 2, 3, 4])}
+    if case["command"] == "kto":
+        train["per_device_train_batch_size"] = draw.choice([2, 3])
     train["gradient_accumulation_steps"] = draw.choice([1, 2, 2, 3])
     if draw.random() < 0.25:
-        train |= {"eval_strategy": "steps", "per_device_eval_batch_size": draw.choice([1, 2, 4])}
-    if case["command"] == "sft" and draw.random() < 0.25:
+        train |= {"eval_strategy": "steps", "per_device_eval_batch_size": draw.choice([2, 4])}
+    if (case["command"] in ("sft", "reward") or since(case, 1, 7)) and draw.random() < 0.2:
         train["pad_to_multiple_of"] = draw.choice([8, 64, 256])
     return tokens
 
@@ -78,37 +96,74 @@ def draw_fsdp(draw: random.Random, train: dict[str, Any]) -> dict[str, Any]:
 
 def recomputes_reentrantly(case: Case) -> bool:
     train = case["train"]
-    is_default = case["stack"]["transformers"] == OLDER_TRANSFORMERS
     is_on = train.get("gradient_checkpointing") is not False
-    return is_on and (is_default or "gradient_checkpointing_kwargs" in train)
+    return is_on and (is_on_transformers_4(case) or "gradient_checkpointing_kwargs" in train)
+
+
+def draw_kernels(draw: random.Random, case: Case, family: str) -> dict[str, Any]:
+    train: dict[str, Any] = draw.choice(
+        [{}, {}, {"gradient_checkpointing": False}, {"gradient_checkpointing_kwargs": {"use_reentrant": True}}]
+    )
+    attention = draw.choice([None, None, "sdpa", "eager", "flash_attention_2"])
+    if attention and (family != "gemma2" or not since(case, 1, 21)):  # transformers 5.21 leaves Gemma 2 only `eager`.
+        train["attn_implementation"] = attention
+    # From 0.25 to 1.14, the switch also chooses Liger's compiled preference losses.
+    has_own_loss = case["command"] in ("dpo", "kto") and since(case, 0, 25) and not since(case, 1, 15)
+    if draw.random() < 0.2 and not has_own_loss:
+        train["use_liger_kernel"] = True
+    return train
+
+
+def draw_methods(draw: random.Random, case: Case) -> dict[str, Any]:
+    """What only some commands, releases and back ends take."""
+    train: dict[str, Any] = {}
+    is_sharded = "accelerate" in case or (case["deepspeed"] or {}).get("stage") == 3
+    if case["command"] == "sft":
+        wrapped = {"packing": True, "packing_strategy": "wrapped"}
+        train |= draw.choice([{}, {}, {}, {"packing": True}, {"packing": True}, wrapped])
+        if not train and not since(case, 1, 0) and draw.random() < 0.3:
+            train["padding_free"] = True
+    if case["command"] in ("dpo", "kto") and not is_sharded and draw.random() < 0.2:
+        train["precompute_ref_log_probs"] = True
+    # From 0.25 to 1.7, what is offloaded depends on the allocator's addresses.
+    if since(case, 1, 8) and not is_sharded and draw.random() < 0.12:
+        train["activation_offloading"] = True
+    return train
+
+
+def draw_quantization(draw: random.Random, case: Case) -> dict[str, Any]:
+    """The tracer quantizes with the loader of transformers 5."""
+    if is_on_transformers_4(case) or not passes_model_keys(case) or (case["deepspeed"] or {}).get("stage") == 3:
+        return {}
+    nested = {"load_in_4bit": True, "use_bnb_nested_quant": True}
+    return dict(draw.choice([{}, {}, {}, {"load_in_4bit": True}, nested]))
 
 
 def draw_trl_job(seed: int, number: int) -> Case:
     draw = random.Random(f"trl-{seed}-{number}")
     model, dimensions = draw_model(draw)
-    command = draw.choice(["sft", "sft", "dpo"])
-    train = draw_lora(draw, catalog()[model]["model_type"]) if draw.random() < 0.5 else {}
-    if attention := draw.choice([None, None, "sdpa", "eager", "flash_attention_2"]):
-        train["attn_implementation"] = attention
-    train |= draw.choice(
-        [{}, {}, {"gradient_checkpointing": False}, {"gradient_checkpointing_kwargs": {"use_reentrant": True}}]
-    )
-    if draw.random() < 0.25:
-        train["use_liger_kernel"] = True
+    family = catalog()[model]["model_type"]
+    command = draw.choice(["sft", "sft", "sft", "dpo", "dpo", "kto", "reward"])
+    train = draw_lora(draw, family) if draw.random() < 0.5 else {}
     case: Case = {"id": f"trl-{seed}-{number}", "trainer": "trl", "command": command}
     case |= {"model": model, "dimensions": dimensions, "train": train}
-    case["deepspeed"] = draw_deepspeed(draw) if draw.random() < 0.4 else None
+    case["stack"] = named_stacks("trl")[draw.choice(STACKS)]
+    case["deepspeed"] = draw_deepspeed(draw) if draw.random() < 0.35 else None
     case["devices"] = draw.choice([2, 4, 8] if case["deepspeed"] else [1, 1, 2, 4, 8])
+    train |= draw_kernels(draw, case, family)
+    if train.get("use_peft"):
+        train |= draw_quantization(draw, case) | ({"lora_task_type": "SEQ_CLS"} if command == "reward" else {})
     train |= draw_precision(draw, case)
     case["tokens"] = draw_batches(draw, case)
-    case["stack"] = TRL_STACK | ({"transformers": OLDER_TRANSFORMERS} if draw.random() < 0.15 else {})
     is_replicated = case["devices"] > 1 and not case["deepspeed"]
-    if is_replicated and command == "sft" and not train.get("fp16") and draw.random() < 0.6:
+    may_shard = (command == "sft" or since(case, 1, 21)) and not train.get("fp16") and "load_in_4bit" not in train
+    if is_replicated and may_shard and draw.random() < 0.6:
         case["accelerate"] = draw_fsdp(draw, train)
     elif is_replicated and train.get("use_peft") and recomputes_reentrantly(case):
         # For a PEFT model the Trainer has DDP look for unused parameters, which reentrant checkpoints break.
         train["ddp_find_unused_parameters"] = False
-    if case["deepspeed"] and case["deepspeed"]["stage"] == 3 and train.get("use_peft"):
+    if case["deepspeed"] and case["deepspeed"]["stage"] == 3 and train.get("use_peft") and not since(case, 1, 9):
         # ZeRO-3 releases frozen weights before a non-reentrant checkpoint has checked them.
         train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}
+    train |= draw_methods(draw, case)
     return case

@@ -54,7 +54,8 @@ PreferencePass run_and_score(const PreferenceLoss& loss, Predictor& model, const
 
 // At worst a sample is all answer.
 void copy_halves(const Tensor& logits) {
-  for (int side = 0; side < 2; ++side) empty("index", logits.shape().with(0, logits.size(0) / 2), logits.dtype());
+  const Shape half{logits.numel() / logits.size(-1) / 2, logits.size(-1)};
+  for (int side = 0; side < 2; ++side) empty("index", half, logits.dtype());
 }
 
 Tensor loss_of_chosen(const Tensor& logits) {

@@ -64,6 +64,32 @@ PreferenceLoss trl_kto_loss(Version trl) {
           .keeps_mismatches = trl < Version{0, 17}};
 }
 
+// Older trainers call PEFT's prepare_model_for_kbit_training, and then trl/trainer/utils.py,
+// peft_module_casting_to_bf16. Those of `sft` and `reward` do neither to weights that FSDP has left on the host.
+void prepare_like_trl(Version trl, const Quantization& weights, Job& job) {
+  using enum Cast::Of;
+  Recipe& recipe = job.recipe;
+  const bool is_bf16 = job.half_precision == DType::bf16;
+  if (!weights.is_bitsandbytes()) {
+    recipe.widens_adapters = job.zero_stage() < 3 || trl < Version{1, 7};
+    return;
+  }
+  if (trl >= (job.is<Dpo>() ? Version{0, 29} : job.is<Kto>() ? Version{1, 4} : Version{0, 26})) {
+    if (is_bf16 || trl < Version{1, 20}) recipe.casts_after_adapters = {{trainable, DType::bf16}};
+    return;
+  }
+  const bool is_four_bit = weights.method == Quantization::Method::bnb4;
+  if (is_four_bit && job.fsdp() && job.fsdp()->loads_on_host && !job.is<Dpo>() && !job.is<Kto>()) {
+    recipe.widens_adapters = false;
+    return;
+  }
+  recipe.casts_before_adapters = {{all, DType::fp32}};
+  if (!is_four_bit || !is_bf16) return;
+  recipe.casts_after_adapters = {{embeddings, DType::bf16}};
+  if (!job.is<RewardModelling>()) recipe.casts_after_adapters.push_back({head, DType::bf16});
+  if (trl < Version{0, 9}) recipe.casts_after_adapters.push_back({adapters, DType::bf16});
+}
+
 void give_score_head(ModelSpec& model, Count labels) {
   model.head = {.labels = labels};
   model.names.head = "score";

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model_specs/families/model.hpp"
-#include "model_specs/job/losses.hpp"
+#include "model_specs/job/job.hpp"
 #include "model_specs/versions/version.hpp"
 
 // What each release of TRL's trainers computes when no setting changes it. Other trainers build on these classes too.
@@ -18,6 +18,9 @@ PreferenceLoss trl_liger_dpo_loss(Version trl);
 
 // trl/trainer/kto_trainer.py, KTOTrainer. Before 1.14 it leaves the KV cache to the model's config.
 PreferenceLoss trl_kto_loss(Version trl);
+
+// What the trainer of the job's objective does to the dtypes as it adds the adapters. The job has to have its back end.
+void prepare_like_trl(Version trl, const Quantization& weights, Job& job);
 
 // transformers' `*ForSequenceClassification`, which goes with the loss `SequenceScores`.
 void give_score_head(ModelSpec& model, Count labels = 1);

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "model_specs/job/job.hpp"
+#include "model_specs/job/scenario.hpp"
 #include "model_specs/job/sources.hpp"
 
-// The keys of trl/trainer/model_config.py, sft_config.py and dpo_config.py, with their defaults.
+// The keys of trl/trainer/model_config.py and of each command's config, with their defaults.
 namespace memplan::trl {
 
-// All but the back end, with the recipe.
-Job read_job(const Sources& sources, Warnings& warnings);
+// Gives the scenario its job, with the back end and the recipe.
+void read_job(const Sources& sources, Scenario& scenario);
 
 }  // namespace memplan::trl

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <map>
+
 #include "support/errors.hpp"
 #include "support/fields.hpp"
 
@@ -10,37 +12,51 @@ namespace {
 
 constexpr const char* kFolder = "trl";
 
-// The first key that only this command takes; empty if there is none.
-std::string key_of_command(const std::string& command, const Fields& train) {
-  const KeyTable own({command}, kFolder);
-  for (const std::string& key : train.keys()) {
-    if (own.knows(key)) return key;
+std::string section_of_loss(const std::string& loss) {
+  if (loss == "nll" || loss == "dft" || loss == "chunked_nll") return "sft";
+  return loss == "kto" || loss == "apo_zero_unpaired" ? "kto" : "preference";
+}
+
+// The first key that the config has of each section of keys.tsv.
+std::map<std::string, std::string> telling_keys(const Fields& train) {
+  std::map<std::string, std::string> found;
+  for (const char* section : {"sft", "preference", "kto", "reward"}) {
+    const KeyTable own({section}, kFolder);
+    for (const std::string& key : train.keys()) {
+      if (own.knows(key)) found.emplace(section, key);
+    }
   }
-  const std::vector<std::string> losses = train.list("loss_type");
-  const bool is_sft_loss = !losses.empty() && (losses.front() == "nll" || losses.front() == "dft");
-  return !losses.empty() && is_sft_loss == (command == "sft") ? "loss_type" : "";
+  if (const std::vector<std::string> losses = train.list("loss_type"); !losses.empty()) {
+    found.emplace(section_of_loss(losses.front()), "loss_type");
+  }
+  return found;
 }
 
 }  // namespace
 
 const KeyTable& train_keys() {
-  static const KeyTable kKeys({"train", "sft", "dpo"}, kFolder);
+  static const KeyTable kKeys({"train", "sft", "preference", "kto", "reward"}, kFolder);
   return kKeys;
 }
 
 std::string command_of(const Document& train, const std::string& given) {
   const Fields fields(train);
-  const std::string of_sft = key_of_command("sft", fields);
-  const std::string of_dpo = key_of_command("dpo", fields);
+  const std::map<std::string, std::string> keys = telling_keys(fields);
+  std::string command = given;
+  if (command.empty() && fields.text("lora_task_type") == "SEQ_CLS") command = "reward";
+  for (const char* section : {"kto", "reward", "preference", "sft"}) {
+    if (command.empty() && keys.contains(section)) command = section;
+  }
+  if (command == "preference") command = "dpo";
   // All of TRL's commands take the commonest keys, and the others need more memory than `sft`.
-  if (given.empty() && of_sft.empty() && of_dpo.empty()) {
+  if (command.empty()) {
     throw InputError(
         "these are TRL's settings, but no key says which command runs them; end the line with `-- trl sft` or "
-        "`-- trl dpo`");
+        "`-- trl dpo`, or with kto or reward");
   }
-  std::string command = !given.empty() ? given : of_dpo.empty() ? "sft" : "dpo";
-  if (const std::string& foreign = command == "sft" ? of_dpo : of_sft; !foreign.empty()) {
-    fields.fail(foreign, fmt::format("`trl {}` does not take it; is this the other command's config?", command));
+  for (const auto& [section, key] : keys) {
+    if (section == command || (section == "preference" && (command == "dpo" || command == "kto"))) continue;
+    fields.fail(key, fmt::format("`trl {}` does not take it; is this another command's config?", command));
   }
   return command;
 }

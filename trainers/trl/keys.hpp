@@ -1,16 +1,20 @@
 #pragma once
 
+#include <array>
 #include <string>
+#include <string_view>
 
 #include "support/document.hpp"
 #include "trainers/common/keys.hpp"
 
 namespace memplan::trl {
 
-// Of both commands.
+inline constexpr std::array<std::string_view, 4> kCommands = {"sft", "dpo", "kto", "reward"};
+
+// Of all commands.
 const KeyTable& train_keys();
 
-// `sft` or `dpo`: the command that was given, or else the one whose keys the config has. Throws if neither says.
+// The command that was given, or else the one whose keys the config has. Throws if neither says.
 std::string command_of(const Document& train, const std::string& given);
 
 }  // namespace memplan::trl

@@ -2,19 +2,21 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "trainers/common/launch_files.hpp"
 #include "trainers/common/launch_script.hpp"
 #include "trainers/trl/keys.hpp"
+#include "trainers/trl/release.hpp"
 
 namespace memplan::trl {
 namespace {
 
 Program running(const std::string& command, const char* suffix, std::size_t arguments) {
-  if (command != "sft" && command != "dpo") {
-    throw InputError(fmt::format("trl {}: only `trl sft` and `trl dpo` are modelled", command));
+  if (std::ranges::count(kCommands, command) == 0) {
+    throw InputError(fmt::format("trl {}: only `trl sft`, `dpo`, `kto` and `reward` are modelled", command));
   }
   return {.arguments = arguments, .command = command + suffix, .config_flag = "config", .is_launcher = *suffix == '\0'};
 }
@@ -26,21 +28,28 @@ std::optional<Program> find_cli(std::span<const std::string> words) {
   if (program.filename() == "trl" || words.front().ends_with("trl/cli.py")) {
     return running(words.size() > 1 ? words[1] : "", "", 2);
   }
-  if (program.parent_path().string().ends_with("trl/scripts")) return running(program.stem(), ".py", 1);
+  const std::string folder = program.parent_path().string();
+  if (folder.ends_with("trl/scripts") || folder.ends_with("trl/commands/scripts"))
+    return running(program.stem(), ".py", 1);
   return std::nullopt;
 }
 
-void take_launcher_keys(Document& train, Request& request) {
+std::string take_launcher_keys(Document& train, Request& request) {
   const Document given = train;
   const Fields keys(given);
+  std::string found;
   for (const std::string& key : keys.keys()) {
     if (!train_keys().treats_as(key, "launcher")) continue;
-    if (request.command != "sft") {
-      keys.fail(key,
-                "only `trl sft` hands this to accelerate, and elsewhere it does nothing; give it to `accelerate "
-                "launch`, with `-m trl.scripts.sft` or `-m trl.scripts.dpo`");
-    }
+    found = key;
     train.erase(key);
+  }
+  if (keys.has("nproc_per_node")) {
+    const Count nodes = keys.count("nnodes", 1, {1, kMostRanks});
+    const Count ranks = nodes * keys.count("nproc_per_node", 1, {1, kMostRanks});
+    request.accelerate_flags.push_back(fmt::format("num_machines={}", nodes));
+    request.accelerate_flags.push_back(fmt::format("num_processes={}", ranks));
+  } else if (keys.has("nnodes")) {
+    keys.fail("nnodes", "write nproc_per_node too, so that the devices can be counted");
   }
   if (request.accelerate.empty()) request.accelerate = keys.text("accelerate_config");
   for (const char* key : {"num_processes", "num_machines"}) {
@@ -48,6 +57,7 @@ void take_launcher_keys(Document& train, Request& request) {
       request.accelerate_flags.push_back(fmt::format("{}={}", key, keys.count(key, 1, {1, kMostRanks})));
     }
   }
+  return found;
 }
 
 // trl/accelerate_configs/, as far as memory depends on them.
@@ -72,8 +82,8 @@ std::optional<Document> stock_accelerate(const std::string& name) {
   return Document(config, name);
 }
 
-// `trl dpo` drops accelerate's arguments, so the script goes to accelerate itself. That always gets a config, since it
-// would otherwise take the user's default one.
+// Older commands drop accelerate's arguments, so the script goes to accelerate itself. That always gets a config, since
+// it would otherwise take the user's default one.
 std::vector<OutputFile> files_of(Sources sources, const std::string& folder, const Host& host) {
   const Cluster& cluster = sources.hardware;
   if (!sources.accelerate) {
@@ -82,8 +92,12 @@ std::vector<OutputFile> files_of(Sources sources, const std::string& folder, con
     sources.accelerate =
         Document({{"compute_environment", "LOCAL_MACHINE"}, {"distributed_type", kind}}, "accelerate.yaml");
   }
-  std::string script = script_preamble(sources, {}) + accelerate_command(cluster) + " -m trl.scripts." +
-                       sources.command + R"( --config "$here/train.yaml")";
+  const Release release(sources);
+  const char* package = release.since({0, 13}) ? " -m trl.scripts." : " -m trl.commands.scripts.";
+  // `sft` got the name that the other commands always had only in 0.16.
+  if (release.is("sft") && !release.since({0, 16})) sources.train.rename("max_length", "max_seq_length");
+  std::string script = script_preamble(sources, {}) + accelerate_command(cluster) + package + sources.command +
+                       R"( --config "$here/train.yaml")";
   // The folder then still works once it has been copied to another machine.
   if (sources.deepspeed) script += R"( --deepspeed "$here/ds_config.json")";
   return plan_folder(sources, train_keys(), script + " \"$@\"\n", folder, host);

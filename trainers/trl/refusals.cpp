@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include "support/fields.hpp"
 #include "support/text.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/trl/keys.hpp"
+#include "trainers/trl/release.hpp"
 
 namespace memplan::trl {
 namespace {
@@ -19,62 +21,110 @@ void refuse_for_deepspeed(const Fields& train, const Scenario& scenario) {
   }
 }
 
-}  // namespace
-
-void refuse_inputs(const Sources& sources) {
-  const Stack& stack = sources.stack;
-  if (!stack.is_at_least("trl", {0, 24}) || stack.is_at_least("trl", {0, 25})) {
-    throw InputError(
-        fmt::format("--stack trl={}: only TRL 0.24 is modelled, and other releases have other defaults and losses",
-                    stack.versions.at("trl")));
-  }
+// FSDP flattens a unit's weights into one tensor, so the packed ones have to pose as the others' dtype.
+void refuse_quantized_shards(const Sources& sources, const Scenario& scenario, const char* key) {
   const Fields train(sources.train);
-  for (const std::string& key : train.keys()) {
-    if (!train_keys().knows(key)) {
-      train.fail(key, "TRL 0.24 has no such key; the nearest is " + nearest(key, train_keys().keys()));
-    }
+  const Job& job = scenario.job;
+  if (scenario.model.quantization.method != Quantization::Method::bnb4 || !job.recipe.casts_before_adapters.empty()) {
+    train.fail(key,
+               "under FSDP, only 4-bit weights that PEFT does not prepare are modelled; that takes "
+               "fsdp_cpu_ram_efficient_loading, and TRL 1.4 for all commands");
   }
-  if (train.flag("load_in_4bit")) {
-    train.fail("load_in_4bit", "quantization under TRL is not modelled");  // A plan may have set it.
+  const char* storage_key = Release(sources).since({0, 26}) ? "bnb_4bit_quant_storage" : "dtype";
+  if (train.text(storage_key) != "bfloat16" || scenario.model.dtype != DType::bf16) {
+    train.fail(
+        storage_key,
+        "FSDP shards 4-bit weights only if they are stored in the model's dtype; set this and dtype to bfloat16");
   }
+}
+
+void refuse_for_quantization(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const Job& job = scenario.job;
+  const char* key = train.flag("load_in_4bit")   ? "load_in_4bit"
+                    : train.flag("load_in_8bit") ? "load_in_8bit"
+                                                 : "model_name_or_path";
+  if (job.tuning != Tuning::lora) train.fail(key, "quantized weights do not train; set use_peft");
+  if (scenario.cluster.device.platform == Platform::ascend)
+    train.fail(key, "quantized weights on Ascend are not modelled");
+  if (job.zero_stage() == 3) train.fail(key, "quantized weights under ZeRO-3 are not modelled under TRL; use stage 2");
+  if (job.fsdp()) refuse_quantized_shards(sources, scenario, key);
+  if (job.half_precision == DType::fp16 && !job.deepspeed() && !job.recipe.casts_after_adapters.empty()) {
+    train.fail("fp16",
+               "this TRL casts the adapters of a quantized model to bfloat16, whose gradients PyTorch cannot unscale; "
+               "use bf16, or TRL 1.20");
+  }
+}
+
+void refuse_model(const Sources& sources) {
+  const Fields train(sources.train);
   const ModelSpec& model = *sources.model;
-  if (model.vision || model.uses_remote_code || model.quantization.method != Quantization::Method::none) {
+  // trainer/utils.py, create_model_from_path, has them widened from 1.20 on.
+  const bool stays_narrow =
+      model.quantization.method == Quantization::Method::dequantized && !Release(sources).since({1, 20});
+  if (model.vision || model.uses_remote_code || stays_narrow) {
     train.fail("model_name_or_path", fmt::format("a model with {} is not modelled under TRL",
                                                  model.vision             ? "a vision tower"
                                                  : model.uses_remote_code ? "remote code"
-                                                                          : "quantized weights"));
+                                                                          : "FP8 or MXFP4 weights, before 1.20,"));
   }
   if (sources.media.asks_for_pictures()) {
     throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
   }
+}
+
+}  // namespace
+
+void refuse_inputs(const Sources& sources) {
+  if (!Release(sources).has_command()) {
+    throw InputError(
+        fmt::format("--stack trl={}: this release has no `trl {}`", sources.stack.versions.at("trl"), sources.command));
+  }
+  const Fields train(sources.train);
+  for (const std::string& key : train.keys()) {
+    if (!train_keys().knows(key))
+      train.fail(key, "TRL has no such key; the nearest is " + nearest(key, train_keys().keys()));
+  }
+  refuse_model(sources);
   if (const std::string path = train.text("chat_template_path");
       !path.empty() && !path.ends_with(".jinja") && !path.ends_with(".j2")) {
     train.fail("chat_template_path", "another model's template resizes the vocabulary, which is not modelled");
   }
-  for (const std::string& loss : train.list("loss_type")) {
-    if (loss == "dft" || loss == "sft") train.fail("loss_type", loss + " is not modelled");
+  if (train.has("dataset_kwargs") &&
+      (!train.is_section("dataset_kwargs") || train.section("dataset_kwargs").flag("skip_prepare_dataset"))) {
+    train.fail(
+        "dataset_kwargs",
+        "skip_prepare_dataset leaves the samples uncut, which is not modelled; write other arguments as a section");
   }
 }
 
-void refuse_combinations(const Fields& train, const Scenario& scenario) {
+void refuse_combinations(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
   const Job& job = scenario.job;
   const ModelSpec& model = scenario.model;
   if (job.attention == Attention::flash) {
     refuse_flash_attention(train, "attn_implementation", scenario.cluster.device, job, model);
   }
-  if (job.half_precision == DType::fp16 && job.data_parallel() && job.tuning == Tuning::full &&
-      model.dtype != DType::fp32) {
+  if (model.quantization.packs()) refuse_for_quantization(sources, scenario);
+  if (job.half_precision == DType::fp16 && job.data_parallel() && model.dtype != DType::fp32 &&
+      (job.tuning == Tuning::full || (!job.lora.whole_modules.empty() && job.recipe.casts_before_adapters.empty()))) {
     train.fail("fp16", "PyTorch cannot unscale the gradients of 16-bit weights; set dtype: float32, or use DeepSpeed");
   }
-  if (job.is<Dpo>() && model.experts() && model.experts()->has_balancing_loss) {
-    train.fail("model_name_or_path", "output_router_logits in its config.json is not modelled under DPO");
+  if (job.reference != Reference::none && model.experts() && model.experts()->has_balancing_loss &&
+      !Release(sources).balances_experts()) {
+    train.fail("model_name_or_path",
+               "output_router_logits in its config.json is not modelled with a reference before TRL 1.8");
   }
   if (job.uses_liger && !model.family->ecosystem.liger.loss) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
   }
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario);
-  if (job.fsdp() && (job.is<Dpo>() || job.lora.is_dora || !job.lora.whole_modules.empty())) {
-    throw InputError("FSDP is not modelled under TRL with dpo, use_dora or lora_modules_to_save");
+  if (job.fsdp() && (job.lora.is_dora || train.is_active("lora_modules_to_save"))) {
+    throw InputError("FSDP is not modelled under TRL with use_dora or lora_modules_to_save");
+  }
+  if (job.fsdp() && job.reference == Reference::copy &&
+      !Release(sources).since(job.is<Dpo>() ? Version{1, 20} : Version{1, 20})) {
+    throw InputError("FSDP with a reference model is not modelled before TRL 1.20");
   }
   refuse_for_back_end(train, scenario);
 }

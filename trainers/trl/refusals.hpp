@@ -2,7 +2,6 @@
 
 #include "model_specs/job/scenario.hpp"
 #include "model_specs/job/sources.hpp"
-#include "support/fields.hpp"
 
 namespace memplan::trl {
 
@@ -10,6 +9,6 @@ namespace memplan::trl {
 void refuse_inputs(const Sources& sources);
 
 // Refuses settings that are modelled one by one, and that the stack, or memplan, does not take together.
-void refuse_combinations(const Fields& train, const Scenario& scenario);
+void refuse_combinations(const Sources& sources, const Scenario& scenario);
 
 }  // namespace memplan::trl

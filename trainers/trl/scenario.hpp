@@ -6,8 +6,6 @@
 
 namespace memplan::trl {
 
-inline constexpr const char* kWeights = "weights";  // among the other documents
-
 // What the documents mean to TRL.
 Scenario read_scenario(const Sources& sources);
 

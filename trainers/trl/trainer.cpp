@@ -1,5 +1,8 @@
 #include "trainers/trl/trainer.hpp"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "support/text.hpp"
@@ -9,10 +12,34 @@
 #include "trainers/common/weights.hpp"
 #include "trainers/trl/keys.hpp"
 #include "trainers/trl/launch.hpp"
+#include "trainers/trl/loading.hpp"
+#include "trainers/trl/release.hpp"
 #include "trainers/trl/scenario.hpp"
+#include "trainers/trl/starter.hpp"
 
 namespace memplan::trl {
 namespace {
+
+// A config with a key that TRL has dropped was written for an older release, whose losses need more memory. This gives
+// the last release that has all its keys, and such a key; nothing if the newest has them, or none does.
+std::optional<std::pair<std::string, std::string>> last_release_for(const Sources& sources,
+                                                                    const TrainerReleases& releases) {
+  std::vector<std::string> written = Fields(sources.train).keys();
+  for (const std::string& old_name : sources.old_names)
+    std::ranges::replace(written, train_keys().renamed().at(old_name), old_name);
+  std::string dropped;
+  for (auto release = releases.all.rbegin(); release != releases.all.rend(); ++release) {
+    const auto lacked = std::ranges::find_if(written, [&](const std::string& key) {
+      const std::span<const Argument> arguments = train_keys().arguments(key);
+      return arguments.size() == 1 && arguments[0].library == "trl" &&
+             !arguments[0].is_in(parse_version(release->version));
+    });
+    if (lacked == written.end())
+      return dropped.empty() ? std::nullopt : std::optional(std::pair(release->version, dropped));
+    dropped = *lacked;
+  }
+  return std::nullopt;
+}
 
 class Trl final : public TransformersTrainer {
  public:
@@ -26,13 +53,21 @@ class Trl final : public TransformersTrainer {
                const Host& host) const override {
     Document train = keys().with_present_names(config);
     train.update(keys().with_present_names(overrides));
-    const std::string command = command_of(train, request.command.substr(0, request.command.find('.')));
+    const std::string asked = request.command.substr(0, request.command.find('.'));
     Request launched = request;
-    if (request.command.empty()) launched.command = command;
-    take_launcher_keys(train, launched);
-    launched.command = command;
-    Sources sources = TransformersTrainer::read(launched, with_parsed_text(train, keys()), {}, host);
-    sources.old_names = old_names_in(config, overrides);
+    launched.command = command_of(train, asked);
+    const std::string launcher_key = take_launcher_keys(train, launched);
+    // The old names are put back, since they say which release the config is for.
+    train = with_parsed_text(train, keys());
+    for (const std::string& old_name : old_names_in(config, overrides))
+      train.rename(keys().renamed().at(old_name), old_name);
+    Sources sources = TransformersTrainer::read(launched, train, {}, host);
+    if (!launcher_key.empty() && (request.command.ends_with(".py") || !Release(sources).passes_launcher_keys())) {
+      throw InputError(fmt::format(
+          "{}: only `trl sft` from 0.18 on, and the other commands from 0.29 on, hand this to the launcher; give it to "
+          "`accelerate launch`, with `-m trl.scripts.{}`",
+          launcher_key, sources.command));
+    }
     return sources;
   }
 
@@ -41,13 +76,20 @@ class Trl final : public TransformersTrainer {
     return TransformersTrainer::apply(std::move(sources), settings);
   }
 
+  Sources made_starter(Sources sources, TuningMethod method, const Host& /*host*/) const override {
+    return starter_for(std::move(sources), method);
+  }
+
   Sources made_launchable(Sources sources, const Job& job) const override {
     // These are TRL's defaults. They say whose config this is, and for which command, when it is read on its own.
     const auto spell_out = [&](const char* key, const Json& value) {
       if (!Fields(sources.train).has(key)) sources.train.set(key, value);
     };
     spell_out("use_peft", false);
-    job.is<Dpo>() ? spell_out("beta", 0.1) : spell_out("dataset_text_field", "text");
+    if (job.is<Supervised>()) spell_out("dataset_text_field", "text");
+    if (job.is<Dpo>()) spell_out("beta", 0.1);
+    if (job.is<Kto>()) spell_out("desirable_weight", 1.0);
+    if (job.is<RewardModelling>()) spell_out("center_rewards_coefficient", nullptr);
 
     let_trainer_size_batches(sources);
     if (!job.fsdp()) sources.accelerate.reset();  // The plan names its DeepSpeed file in the training config.
@@ -80,12 +122,16 @@ class Trl final : public TransformersTrainer {
     std::vector<std::string> needed;
     if (sources.deepspeed) needed.emplace_back("deepspeed");
     if (train.flag("use_peft")) needed.emplace_back("peft");
-    if (sources.hardware.device.platform == Platform::cuda &&
-        train.text("attn_implementation") == "flash_attention_2") {
+    const Document arguments = loading_arguments(sources);
+    const Fields loading(arguments);
+    const std::string attention = loading.text("attn_implementation");
+    if (sources.hardware.device.platform == Platform::cuda && attention == "flash_attention_2")
       needed.emplace_back("flash-attn");
-    }
-    if (train.flag("use_liger_kernel")) add_liger_packages(sources, needed);
-    if (train.text("optim").ends_with("bit")) needed.emplace_back("bitsandbytes");
+    if (attention.starts_with("kernels-community/")) needed.emplace_back("kernels");
+    if (train.flag("use_liger_kernel") || train.flag("use_liger") || train.flag("use_liger_loss"))
+      add_liger_packages(sources, needed);
+    if (train.text("optim").ends_with("bit") || loading.flag("load_in_4bit") || loading.flag("load_in_8bit"))
+      needed.emplace_back("bitsandbytes");
     return needed;
   }
 
@@ -103,7 +149,7 @@ class Trl final : public TransformersTrainer {
 
  private:
   const TrainerReleases& releases() const override {
-    static const TrainerReleases kReleases("trl", {"0.24"});
+    static const TrainerReleases kReleases("trl", {"0.24", "0.26", "1.9", "1.21"});
     return kReleases;
   }
 
@@ -114,11 +160,21 @@ class Trl final : public TransformersTrainer {
     return {.is_streamed = train.flag("dataset_streaming") || train.flag("streaming")};
   }
 
-  void read_own_documents(const Request& /*request*/, const ConfigFolder& folder, Sources& sources) const override {
-    if (!sources.stack.known.contains("trl")) {
+  void read_own_documents(const Request& request, const ConfigFolder& folder, Sources& sources) const override {
+    Stack& stack = sources.stack;
+    if (!stack.known.contains("trl")) {
+      const auto older = last_release_for(sources, releases());
+      const bool is_dated = older && parse_version(older->first) < Release(sources).version;
+      if (is_dated) {
+        stack = read_stack(request.stack + ",trl=" + older->first, releases(), {}, *sources.model, folder.host);
+        stack.known.erase("trl");
+        stack.has_released_trainer = false;
+      }
       sources.warnings.push_back(
           {"trainer_version_assumed",
-           "TRL is taken to be 0.24, the only release that is modelled; others need more or less memory"});
+           fmt::format(
+               "TRL is taken to be {}{}; its releases differ much in memory, so name yours with --stack trl=VERSION",
+               stack.versions.at("trl"), is_dated ? ", the last release with " + older->second : "")});
     }
     if (Fields(sources.train).has("dtype")) return;
     if (const std::optional<Document> weights = describe_weights(*sources.model, folder.host)) {
@@ -144,11 +200,18 @@ class Trl final : public TransformersTrainer {
   void concede(Sources& sources, Concession concession) const override {
     switch (concession) {
       case Concession::eight_bit_optimizer: return sources.train.set("optim", "adamw_8bit");
-      case Concession::four_bit_weights: return sources.train.set("load_in_4bit", true);
-      case Concession::packing: return sources.train.set("packing", true);
+      case Concession::four_bit_weights:
+        sources.train.erase("load_in_8bit");
+        if (const Fields train(sources.train); train.is_auto("dtype"))
+          sources.train.set("dtype", sources.model->dtype == DType::fp16 ? "float16" : "bfloat16");
+        return sources.train.set("load_in_4bit", true);
+      case Concession::packing:
+        if (sources.command == "sft") sources.train.set("packing", true);
+        return;
       case Concession::lora: break;
     }
     sources.train.set("use_peft", true);
+    if (sources.command == "reward") sources.train.set("lora_task_type", "SEQ_CLS");
     if (!Fields(sources.train).has("lora_target_modules")) sources.train.set("lora_target_modules", "all-linear");
   }
 };

@@ -1,4 +1,4 @@
-"""Runs TRL's own `sft` or `dpo` script for a few optimizer steps."""
+"""Runs TRL's own script for `sft`, `dpo`, `kto` or `reward` for a few optimizer steps."""
 
 import dataclasses
 import importlib
@@ -9,33 +9,58 @@ from typing import Any
 
 import datasets
 import tokenizers
+import torch
 import transformers
 import yaml
 
 from validation import launch_script
 from validation.tracer import training, trl_launch
 
+COMMANDS = ("sft", "dpo", "kto", "reward")
+
 
 def stand_in_for_tokenizer() -> None:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<eos>": 1, "x": 2}, "x"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
-    transformers.AutoProcessor.from_pretrained = lambda *args, **kwargs: tokenizer
+    tokenizer.chat_template = "{{ messages }}"  # Without one, the older script of `kto` adds tokens to the model.
+    for loader in (transformers.AutoProcessor, transformers.AutoTokenizer):
+        loader.from_pretrained = lambda *args, **kwargs: tokenizer
 
 
-def stand_in_for_dataset(command: str, tokens: int, rows: dict[str, int]) -> None:
-    """Each sample has `tokens` tokens, counting the closing one that TRL adds.
+def let_model_classes_load() -> None:
+    """Newer trainers call a model's own class, where the older scripts call an Auto class that reads the config."""
+    load = transformers.PreTrainedModel.from_pretrained.__func__
 
-    A pair's prompt is one token. That is the heaviest split, because DPO copies the logits of the completions.
+    def from_pretrained(cls: Any, path: str, /, *args: object, **kwargs: Any) -> Any:
+        if "config" not in kwargs:
+            attention = kwargs.get("attn_implementation")
+            kwargs["config"] = transformers.AutoConfig.from_pretrained(path, attn_implementation=attention)
+        return load(cls, path, *args, **kwargs)
+
+    transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+def stand_in_for_dataset(command: str, tokens: int, rows: dict[str, int], packs: bool) -> None:
+    """Each sample has `tokens` tokens, counting the closing one that TRL adds. Two that are packed fill one row.
+
+    A prompt is one token. That is the heaviest split, because DPO and KTO copy the logits of the completions.
     """
     answer = "x " * (tokens - 2)
-    sample = {"prompt": "x ", "chosen": answer, "rejected": answer} if command == "dpo" else {"text": "x " + answer}
-    splits = {name: datasets.Dataset.from_list([sample] * count) for name, count in rows.items()}
+    texts = ["x " * (length - 1) for length in ([tokens // 2, tokens - tokens // 2] if packs else [tokens])]
+    samples: list[dict[str, Any]] = [{"prompt": "x ", "chosen": answer, "rejected": answer}]
+    if command == "sft":
+        samples = [{"text": text} for text in texts]
+    elif command == "kto":
+        samples = [{"prompt": "x ", "completion": answer, "label": True}]
+    elif command == "reward":
+        samples = [{"chosen": texts[0], "rejected": texts[0]}]
+    splits = {name: datasets.Dataset.from_list(samples * count) for name, count in rows.items()}
     datasets.load_dataset = lambda *args, **kwargs: datasets.DatasetDict(splits)
 
 
 def let_dpo_start() -> None:
-    """TRL 0.24's DPOTrainer writes to this attribute, which transformers 5 removed. It holds no tensor."""
+    """Before TRL 0.27, DPOTrainer and KTOTrainer write to this attribute, which transformers 5 removed. It holds no tensor."""
     transformers.PreTrainedModel.warnings_issued = {}
 
 
@@ -50,14 +75,15 @@ def parse_plan(command: str, script: Path, devices: int) -> tuple[str, Any]:
 
 
 def keys() -> list[str]:
-    parsers = [importlib.import_module(f"trl.scripts.{command}").make_parser() for command in ("sft", "dpo")]
+    parsers = [importlib.import_module(f"trl.scripts.{command}").make_parser() for command in COMMANDS]
     parts = [part for parser in parsers for part in parser.dataclass_types]
     return [field.name for part in parts for field in dataclasses.fields(part) if field.init]
 
 
 def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: training.Mark) -> int:
     """Returns the number of trainable parameters."""
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    torch._dynamo.config.disable = True  # Liger compiles its preference losses, which the hollow device cannot run.
     training.prepare(args, devices, mark)
     step_rows = devices * args.get("per_device_train_batch_size", 8) * args.get("gradient_accumulation_steps", 1)
     rows = {"train": step_rows * (training.STEPS + 1)}
@@ -65,8 +91,9 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
         rows["test"] = 2 * args.get("per_device_eval_batch_size", 8) * devices
         args.update(eval_strategy="steps", eval_steps=training.STEPS - 1)
     stand_in_for_tokenizer()
-    stand_in_for_dataset(command, tokens, rows)
-    if command == "dpo" and transformers.__version__ >= "5":
+    stand_in_for_dataset(command, tokens, rows, bool(args.get("packing")))
+    let_model_classes_load()
+    if command in ("dpo", "kto") and transformers.__version__ >= "5":
         let_dpo_start()
     # The scripts take no callbacks of their own.
     transformers.trainer.DEFAULT_CALLBACKS.append(training.StopAfterSteps(mark, needs_flash=False))

@@ -5,6 +5,7 @@ from typing import Any
 
 from validation.cases import Case, model_config, write_weights_header
 from validation.random_trl import draw_trl_job
+from validation.stack import newest_stack
 
 TRACER = "trl_scripts"
 LIBRARIES = ("trl",)
@@ -25,4 +26,6 @@ def job_arguments(case: Case, config: Path) -> list[str]:
 def optional_libraries(case: Case) -> list[str]:
     train = case["train"]
     uses_bitsandbytes = train.get("load_in_4bit") or train.get("load_in_8bit") or "bit" in train.get("optim", "")
-    return ["liger-kernel"] * bool(train.get("use_liger_kernel")) + ["bitsandbytes"] * bool(uses_bitsandbytes)
+    # PyTorch's CUDA builds bring Triton, in which the kernels of the newest release's loss are written.
+    kernels = ["triton"] * (case["stack"] == newest_stack("trl"))
+    return kernels + ["liger-kernel"] * bool(train.get("use_liger_kernel")) + ["bitsandbytes"] * bool(uses_bitsandbytes)
