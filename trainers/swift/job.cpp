@@ -1,0 +1,148 @@
+#include "trainers/swift/job.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "support/fields.hpp"
+#include "support/text.hpp"
+#include "trainers/common/model_code.hpp"
+#include "trainers/common/training_arguments.hpp"
+#include "trainers/swift/releases.hpp"
+
+namespace memplan::swift {
+namespace {
+
+Objective read_objective(const Sources& sources) {
+  if (sources.command != "rlhf") return sources.command == "pt" ? Objective(Pretraining()) : Supervised();
+  return choose<Objective>(Fields(sources.train), "rlhf_type",
+                           {{"dpo", Dpo()}, {"kto", Kto()}, {"rm", RewardModelling()}});
+}
+
+// Unlike a config's other readers, ms-swift does not split a text at its commas.
+std::vector<std::string> read_modules(const Fields& train, const char* key, const ModelSpec& model) {
+  const std::vector<std::string> names = train.list(key);
+  const auto has_comma = [](const std::string& name) { return name.find(',') != std::string::npos; };
+  if (std::ranges::any_of(names, has_comma) || (names.size() > 1 && !train.is_list(key))) {
+    train.fail(key, "ms-swift takes this for one name; write a list, or put spaces between the names of a flag");
+  }
+  std::vector<std::string> modules;
+  for (const std::string& name : names) {
+    if (name == "all-norm") train.fail(key, "all-norm is not modelled; name the norms");
+    modules.push_back(name == "all-embedding" ? std::string(model.names.embedding) : name);
+  }
+  return modules;
+}
+
+// pipelines/train/tuner.py, prepare_adapter.
+Lora read_lora(const Fields& train, const ModelSpec& model) {
+  train.choice("tuner_backend", {"peft"});
+  train.choice("lora_bias", {"none"});
+  const std::string start = lowercase(train.text("init_weights", "true"));
+  if (start != "true" && start != "false" && start != "gaussian") {
+    train.fail("init_weights", "starting the adapters from the weights or their gradients is not modelled");
+  }
+  Lora lora{.rank = train.count("lora_rank", 8, {1, kLargestRank}),
+            .dropout = train.number("lora_dropout", 0.05, 0, 1),
+            .targets = read_modules(train, "target_modules", model),
+            .whole_modules = read_modules(train, "modules_to_save", model),
+            .has_own_rates = train.is_active("lorap_lr_ratio"),
+            .is_dora = train.flag("use_dora")};
+  if (std::erase(lora.targets, "all-linear") > 0 && !lora.targets.empty()) {
+    train.fail("target_modules", "other modules beside all-linear are not modelled");
+  }
+  return lora;
+}
+
+// arguments/tuner_args.py, _init_multimodal_full, and utils/transformers_utils.py, get_multimodal_target_regex.
+// Adapters with named targets go to every part that has such a module.
+FrozenParts read_frozen(const Fields& train, const Job& job) {
+  if (job.tuning == Tuning::lora && !job.lora.targets.empty()) return {.tower = false, .projector = false};
+  const FrozenParts frozen{.tower = train.flag("freeze_vit", true),
+                           .projector = train.flag("freeze_aligner", true),
+                           .language_model = train.flag("freeze_llm"),
+                           .projector_has_deepstack = true};
+  if (job.tuning == Tuning::lora && !frozen.projector) {
+    train.fail("freeze_aligner", "adapters on the aligner are not modelled");
+  }
+  return frozen;
+}
+
+// model/utils.py, AttnImpl, and model/models/gemma.py, Gemma3TextLoader.
+Attention read_attention(const Sources& sources) {
+  const Fields train(sources.train);
+  const ModelSpec& model = *sources.model;
+  constexpr const char* kKey = "attn_impl";
+  if (!train.has(kKey)) return model.family->type.starts_with("gemma3") ? Attention::eager : default_attention(sources);
+  const auto wanted = choose<Attention>(train, kKey,
+                                        {{"sdpa", Attention::sdpa},
+                                         {"eager", Attention::eager},
+                                         {"flash_attn", Attention::flash},
+                                         {"flash_attention_2", Attention::flash}});
+  if (!model.offers(wanted)) train.fail(kKey, fmt::format("not modelled for {} models", model.family->type));
+  return wanted;
+}
+
+// arguments/sft_args.py, _check_padding_free. Packed rows are joined into one as well.
+void read_packing(const Sources& sources, Job& job) {
+  const Fields train(sources.train);
+  job.packs = train.flag("packing");
+  job.is_padding_free = train.flag("padding_free") || (job.packs && Release(sources.stack).packs_and_deals_samples());
+  if (!job.is_padding_free) return;
+  const char* key = job.packs ? "packing" : "padding_free";
+  if (job.attention != Attention::flash) train.fail(key, "ms-swift takes it only with attn_impl: flash_attn");
+  if (job.is<RewardModelling>()) train.fail(key, "ms-swift refuses it for a reward model");
+  if (read_labels(sources) > 0) train.fail(key, "not modelled for a classifier");
+}
+
+}  // namespace
+
+Count read_cutoff(const Sources& sources) {
+  constexpr Range kLength{2, kLongestSample};
+  const Fields train(sources.train);
+  if (train.has("rope_scaling") && !train.has("max_length") && !train.has("max_model_len")) {
+    train.fail("max_length", "missing, and rope_scaling changes its default; set it");
+  }
+  const Count longest =
+      train.count("max_length", train.count("max_model_len", sources.model->context_length, kLength), kLength);
+  return train.flag("packing") ? std::max(longest, train.count("packing_length", longest, kLength)) : longest;
+}
+
+// model/model_meta.py, get_model_info_meta.
+Count read_labels(const Sources& sources) {
+  const Fields train(sources.train);
+  if (sources.command == "rlhf") return train.text("rlhf_type") == "rm" ? 1 : 0;
+  const bool classifies = train.has("task_type") ? train.choice("task_type", {"causal_lm", "seq_cls"}) == "seq_cls"
+                                                 : train.has("num_labels");
+  return classifies ? train.required_count("num_labels", {1, 1 << 20}) : 0;
+}
+
+Job read_job(const Sources& sources, Warnings& warnings) {
+  const Fields train(sources.train);
+  const ModelSpec& model = *sources.model;
+  Job job{.objective = read_objective(sources),
+          .tuning = choose<Tuning>(train, "tuner_type", {{"lora", Tuning::lora}, {"full", Tuning::full}})};
+  if (job.tuning == Tuning::lora) job.lora = read_lora(train, model);
+  // PEFT's peft_model.py, PeftModelForSequenceClassification, trains a copy of the new head.
+  if (job.tuning == Tuning::lora && read_labels(sources) > 0) job.lora.whole_modules.emplace_back("score");
+  if (model.vision) job.frozen = read_frozen(train, job);
+  // arguments/rlhf_args.py, RLHFArguments.__post_init__.
+  if (job.is<Dpo>() || job.is<Kto>()) {
+    job.reference = job.tuning == Tuning::lora ? Reference::adapters_off : Reference::copy;
+  }
+  job.half_precision = read_half_precision(train, sources.hardware.device, false);
+  job.attention = read_attention(sources);
+  job.uses_liger = train.flag("use_liger_kernel");
+  job.uses_linear_attention_kernels = model.delta_rule() != nullptr &&
+                                      sources.stack.behaviour.has_linear_attention_kernels &&
+                                      sources.hardware.device.platform == Platform::cuda;
+  job.adds_balancing_loss = train.number("router_aux_loss_coef", 0, 0, 1e9) > 0;
+  job.checkpoints = train.flag("gradient_checkpointing", true);
+  job.cutoff = read_cutoff(sources);
+  read_packing(sources, job);
+  read_batches(train, job, warnings);
+  read_loop(sources, job);
+  return job;
+}
+
+}  // namespace memplan::swift

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "model_specs/job/scenario.hpp"
+#include "model_specs/job/sources.hpp"
+
+namespace memplan::swift {
+
+// What the documents mean to ms-swift.
+Scenario read_scenario(const Sources& written);
+
+}  // namespace memplan::swift
