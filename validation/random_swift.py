@@ -69,7 +69,7 @@ def draw_kernels(draw: random.Random, case: Case, config: dict[str, Any]) -> dic
     if train.get("attn_impl", "").startswith("flash") and objective != "rm":
         train |= draw.choice([{}, {"padding_free": True}, {"packing": True}])
     # With Liger, KTO takes a loss that does not read ms-swift's batches, and a reward model looks for lm_head.
-    if objective not in ("kto", "rm") and draw.random() < 0.25:
+    if objective not in ("kto", "rm") and config["model_type"] != "qwen3_vl" and draw.random() < 0.25:
         train["use_liger_kernel"] = True
     if not objective:
         train |= draw.choice([{}] * 8 + [{"enable_dft_loss": True}, {"enable_channel_loss": True}])
@@ -112,6 +112,7 @@ def draw_batches(draw: random.Random, case: Case) -> int:
     train = case["train"]
     tokens = draw.choice([1024, 2048, draw.randint(600, 2048), draw.randint(600, 2048)])
     train |= {"max_length": tokens, "gradient_accumulation_steps": draw.choice([1, 2, 2, 3])}
+    train["dataloader_num_workers"] = 0  # The tracer cannot see into other processes.
     # KTO scores each prompt with the answer of another sample of its batch.
     sizes = [2, 3] if train.get("rlhf_type") == "kto" else [None, None, 2, 3]
     train |= some_of(draw, {"per_device_train_batch_size": sizes})

@@ -163,6 +163,10 @@ ModelSpec as_loaded(ModelSpec model, const Sources& sources) {
   return model;
 }
 
+bool has_own_loader(const Sources& sources, const Job& job) {
+  return Release(sources.stack).packs_and_deals_samples() && !job.is<Kto>() && !job.is<RewardModelling>();
+}
+
 Recipe recipe_for(const Sources& sources, const Scenario& scenario) {
   const Release release(sources.stack);
   const Job& job = scenario.job;
@@ -179,6 +183,8 @@ Recipe recipe_for(const Sources& sources, const Scenario& scenario) {
       .reference_bypasses_ddp = true,
       // sequence_parallel/sequence_parallel.py, pad.
       .padding_multiple = job.sequence.ranks() * (has_ring ? 2 : 1),
+      .holds_next_batch =
+          !has_own_loader(sources, job) || Fields(sources.train).count("dataloader_num_workers", 1, {.least = 0}) > 0,
       .loss = loss_of(sources, scenario),
   };
   recipe.selects_states = selects_states(sources, scenario);

@@ -9,6 +9,9 @@ namespace memplan::swift {
 // The model with its dtype, quantization and the kernels that ms-swift puts in on an NPU.
 ModelSpec as_loaded(ModelSpec model, const Sources& sources);
 
+// Whether dataloader/shard.py loads the samples. The trainers for KTO and reward models keep the Trainer's loader.
+bool has_own_loader(const Sources& sources, const Job& job);
+
 // The scenario has its job, back end and model.
 Recipe recipe_for(const Sources& sources, const Scenario& scenario);
 

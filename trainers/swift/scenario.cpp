@@ -37,17 +37,16 @@ void load_models(const Sources& sources, Scenario& scenario) {
   model.liger.loss &= std::holds_alternative<ModelLoss>(job.recipe.loss);
 }
 
-// dataloader/shard.py, BatchSamplerShard. The trainers for KTO and reward models keep the Trainer's loader.
+// dataloader/shard.py, BatchSamplerShard.
 void read_order(const Sources& sources, Scenario& scenario) {
   const Fields train(sources.train);
   const Job& job = scenario.job;
-  const bool has_own_loader =
-      Release(sources.stack).packs_and_deals_samples() && !job.is<Kto>() && !job.is<RewardModelling>();
-  const bool shuffles = !has_own_loader || train.flag("train_dataloader_shuffle", true);
+  const bool deals_samples = has_own_loader(sources, job);
+  const bool shuffles = !deals_samples || train.flag("train_dataloader_shuffle", true);
   apply_dataset(sources, {shuffles, train.flag("streaming") ? "streaming" : nullptr}, scenario);
   if (!scenario.data) return;
   Schedule& schedule = scenario.schedule;
-  schedule.deals_samples = has_own_loader;
+  schedule.deals_samples = deals_samples;
   // The samples that are too long are dropped or split, which moves all the others.
   const std::string strategy = train.text("truncation_strategy", "delete");
   if (strategy != "left" && strategy != "right" && scenario.data->train.lengths.back().tokens > job.cutoff) {
