@@ -13,6 +13,7 @@
 #include "trainers/common/environment.hpp"
 #include "trainers/common/written_files.hpp"
 #include "trainers/llamafactory/trainer.hpp"
+#include "trainers/swift/trainer.hpp"
 #include "trainers/trl/trainer.hpp"
 
 namespace memplan {
@@ -87,7 +88,8 @@ Document read_overrides(const Request& request, const KeyTable& keys) {
 }  // namespace
 
 const std::vector<const TransformersTrainer*>& trainers() {
-  static const std::vector<const TransformersTrainer*> kTrainers = {&llamafactory::trainer(), &trl::trainer()};
+  static const std::vector<const TransformersTrainer*> kTrainers = {&llamafactory::trainer(), &trl::trainer(),
+                                                                    &swift::trainer()};
   return kTrainers;
 }
 

@@ -136,8 +136,8 @@ std::string facts(const Report& report) {
   const Scenario& scenario = report.scenario;
   const Cluster& cluster = scenario.cluster;
   std::vector<std::string> versions;
-  for (const std::string& name :
-       std::vector<std::string>{scenario.trainer->id(), "transformers", "torch", "deepspeed", "peft", "accelerate"}) {
+  for (const std::string& name : std::vector<std::string>{scenario.trainer->package(), "transformers", "torch",
+                                                          "deepspeed", "peft", "accelerate"}) {
     versions.push_back(fmt::format("{} {}", name, scenario.stack.versions.at(name)));
   }
   if (cluster.device.platform == Platform::ascend) {

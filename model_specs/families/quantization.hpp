@@ -19,6 +19,7 @@ struct Quantization {
   bool quantizes_scales = false;
   DType compute_dtype = DType::fp16;
   std::vector<std::string> spared;  // parts of module names
+  bool spares_routers = false;      // Checkpoints always do.
 
   bool packs() const { return method != Method::none && method != Method::dequantized; }
   bool is_bitsandbytes() const { return method == Method::bnb4 || method == Method::bnb8; }

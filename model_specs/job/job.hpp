@@ -57,6 +57,7 @@ struct FrozenParts {
   bool tower = true;
   bool projector = true;
   bool language_model = false;
+  bool projector_has_deepstack = false;  // Otherwise the mergers for the decoder's layers count as the tower's.
 };
 
 // The settings that memory depends on, in words that no trainer owns.

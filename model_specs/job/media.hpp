@@ -69,6 +69,7 @@ struct Media {
   Pictures dummy;              // that the collator adds to a batch that has no picture, if it adds one
   bool is_of_dataset = false;  // the most that a sample has, and so cut to any length and not in whole pictures
   bool fills_sample = false;   // with as many images as it has room for
+  bool dummy_takes_tokens = true;
 };
 
 // Unless the request says otherwise, a sample of a given length is text, and the worst one is full of images.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -21,8 +22,14 @@ struct SequenceLogProbabilities {
 // A value head's score of each sequence.
 struct SequenceValues {};
 
+// Each token's cross-entropy, which the trainer works out from the logits so that it can weigh or gather them.
+struct TokenLosses {
+  bool widens = true;      // the logits to fp32
+  Count rows_at_once = 0;  // If set, it takes so many at a time, and backward takes them again.
+};
+
 using Loss = std::variant<ModelLoss, ModelLossWithMetrics, SequenceLogProbabilities, SequenceValues,
-                          TiledLogProbabilities, CheckpointedLoss, PreferenceLoss, SequenceScores>;
+                          TiledLogProbabilities, CheckpointedLoss, PreferenceLoss, SequenceScores, TokenLosses>;
 
 // Whether the model's forward pass reads the head's weight, and does not call the head.
 inline bool fuses_head(const Loss& loss) {
@@ -37,6 +44,13 @@ struct Cast {
 
   Of part;
   DType dtype;
+};
+
+// What a trainer does with a vision tower, if it treats that apart from the decoder.
+struct TowerHabits {
+  bool checkpoints = false;
+  bool input_requires_grad = false;
+  bool runs_ahead = false;  // The trainer calls it and the embeddings itself, outside the model's autocast.
 };
 
 // What a trainer's code does and its settings do not say, as data. Each trainer's recipe.cpp names its sources.
@@ -65,11 +79,14 @@ struct Recipe {
   bool marks_experts_as_leaves = false;  // for ZeRO-3
   bool adapters_drop_out = true;
   bool reference_bypasses_ddp = false;  // The pass with the adapters off calls the model inside the wrapper.
+  bool selects_states = false;          // The head gets a copy of those hidden states whose tokens have labels.
+  std::optional<TowerHabits> tower;
 
   // Collation.
   Count padding_multiple = 1;
   DType input_dtype = DType::fp32;    // of pixels, and of a mask that the collator makes
   bool flattens_packed_rows = false;  // It then drops their padding under FlashAttention-2.
+  bool holds_next_batch = true;       // on the host, as accelerate's loader and any loader's workers do
 
   Loss loss;
 };

@@ -17,7 +17,8 @@ struct Schedule {
   bool shuffles = true;
   bool groups_by_length = false;
   bool drops_last = false;
-  std::string hides_order;  // the setting that does, if one does
+  bool deals_samples = false;  // to the ranks in turn, dropping the rest; else whole batches are dealt
+  std::string hides_order;     // the setting that does, if one does
   double epochs = 0;
   std::optional<Count> steps;           // overrides the epochs
   Count steps_done = 0;                 // by the checkpoint that it resumes

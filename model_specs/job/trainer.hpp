@@ -23,8 +23,9 @@ class Trainer {
  public:
   virtual ~Trainer() = default;
 
-  virtual std::string id() const = 0;    // in options, and among the stack's versions
-  virtual std::string name() const = 0;  // in sentences
+  virtual std::string id() const = 0;                   // in options
+  virtual std::string name() const = 0;                 // in sentences
+  virtual std::string package() const { return id(); }  // to pip, and among the stack's versions
 
   // Reading. `overrides` are the keys of the command line, which win over those of the `config`.
 

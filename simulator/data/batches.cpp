@@ -35,6 +35,7 @@ Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
     batch.attention_mask = ids("attention_mask");
   }
   batch.labels = ids("labels");
+  batch.selects_states = scenario.job.recipe.selects_states;
   if (shape.has_position_ids) {
     const Count axes = model.vision ? 4 : 1;  // the place in the text, and a patch's time, height and width
     batch.position_ids = empty("position_ids", {axes, shape.samples, shape.length}, DType::int64);

@@ -12,6 +12,10 @@ Count tokens_of_each(const Pictures& pictures, const VisionSpec& tower) {
   return Pictures{1, pictures.side}.tokens(tower) + 2;
 }
 
+Count tokens_of_dummy(const Media& media, const VisionSpec& tower) {
+  return media.dummy.count > 0 && media.dummy_takes_tokens ? tokens_of_each(media.dummy, tower) : 0;
+}
+
 // As many of the pictures as `room` tokens hold, or else a smaller one. Takes their tokens from `room`.
 Pictures fit_into(Count& room, Pictures pictures, const VisionSpec& tower) {
   if (pictures.count == 0) return pictures;
@@ -44,7 +48,7 @@ Count add_pictures(const Media& media, const VisionSpec& tower, Count tokens, Ba
   }
   if (batch.images.count + batch.frames.count > 0 || media.dummy.count == 0) return 0;
   batch.images = media.dummy;
-  return tokens_of_each(batch.images, tower);
+  return tokens_of_dummy(media, tower);
 }
 
 BatchShape with_packing(BatchShape batch, const Scenario& scenario) {
@@ -89,7 +93,8 @@ BatchShape collate_ragged(const Scenario& scenario, Count samples, Count tokens)
       (scenario.job.recipe.padding_multiple > 1 || samples > 1))
     batch.padding = 1;
   // A batch with no picture gets the dummy's tokens on top of the cutoff, so the worst batch is that long.
-  if (const Media& media = scenario.media; scenario.model.vision && media.fills_sample && media.dummy.count > 0) {
+  if (const Media& media = scenario.media;
+      scenario.model.vision && media.fills_sample && tokens_of_dummy(media, *scenario.model.vision) > 0) {
     batch.length =
         round_up(tokens + tokens_of_each(media.dummy, *scenario.model.vision), scenario.job.recipe.padding_multiple);
     batch.padding = std::max<Count>(batch.padding, 1);
@@ -161,8 +166,8 @@ Load load_of(const Scenario& scenario, const Split& split, std::span<const std::
     const Pictures& dummy = scenario.media.dummy;
     const Row& first = rows[indices.front()];
     load.images = {dummy.patches(), dummy.patches()};
-    load.length =
-        std::max(load.length, side_length(first.tokens, first, job) + tokens_of_each(dummy, *scenario.model.vision));
+    load.length = std::max(
+        load.length, side_length(first.tokens, first, job) + tokens_of_dummy(scenario.media, *scenario.model.vision));
   }
   load.length = round_up(load.length, multiple_of_samples(job));
   load.is_padded = load.real_tokens < load.samples * load.length;

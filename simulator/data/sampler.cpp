@@ -21,6 +21,7 @@ Sampler::Sampler(const Scenario& scenario)
     : scenario_(scenario), schedule_(scenario.schedule), rows_(std::ssize(scenario.data->train.rows)) {
   const Job& job = scenario.job;
   const Count round = job.batch * scenario.data_ranks();
+  if (schedule_.deals_samples) rows_ = round_down(rows_, scenario.data_ranks());
   rounds_ = schedule_.drops_last ? rows_ / round : ceil_div(rows_, round);
   if (rounds_ == 0) {
     throw InputError(fmt::format("{}: {} samples fill no batch on each rank, so {} drops them all",
@@ -77,8 +78,21 @@ std::vector<std::uint32_t> Sampler::order_of(Count epoch) const {
   return order;
 }
 
-// Mirrors accelerate's data_loader.py, BatchSamplerShard._iter_with_no_split. Steps end as in
-// Trainer._inner_training_loop.
+// Mirrors accelerate's data_loader.py, BatchSamplerShard._iter_with_no_split, or ms-swift's class of that name.
+void Sampler::fill(std::vector<std::uint32_t>& batch, Rows order, Count round, Count rank) const {
+  const Count size = scenario_.job.batch;
+  const Count ranks = scenario_.data_ranks();
+  const bool is_dealt = schedule_.deals_samples;
+  const Count start = round * ranks * size + (is_dealt ? rank : rank * size);
+  const Count stride = is_dealt ? ranks : 1;
+  batch.resize(ranks > 1 && !is_dealt ? size : std::min(size, ceil_div(rows_ - start, stride)));
+  for (Count i = 0; i < std::ssize(batch); ++i) {
+    const Count place = start + i * stride;
+    batch[i] = order[place < rows_ ? place : place % rows_];
+  }
+}
+
+// Steps end as in Trainer._inner_training_loop.
 bool Sampler::for_each(const std::function<bool(const Turn&, Rows)>& visit) const {
   constexpr Count kCostOfSeeding = 256;
   const Job& job = scenario_.job;
@@ -97,11 +111,7 @@ bool Sampler::for_each(const std::function<bool(const Turn&, Rows)>& visit) cons
         order_of(is_resumed_within && schedule_.resumes_in_first_order ? 0 : epoch);
     for (Count round = 0; round < rounds_; ++round) {
       for (turn.rank = 0; turn.rank < ranks && turn.step >= first_step(); ++turn.rank) {
-        const Count start = (round * ranks + turn.rank) * job.batch;
-        batch.resize(ranks > 1 ? job.batch : std::min(job.batch, rows_ - start));
-        for (Count i = 0; i < std::ssize(batch); ++i) {
-          batch[i] = order[start + i < rows_ ? start + i : (start + i) % rows_];
-        }
+        fill(batch, order, round, turn.rank);
         if (!visit(turn, batch)) return true;
       }
       if (++turn.micro_step < job.accumulation && !(epoch_ends_step && round + 1 == rounds_)) continue;

@@ -38,6 +38,7 @@ class Sampler {
  private:
   Count steps_in(Schedule::Interval interval) const;
   void group_by_length(std::vector<std::uint32_t>& order) const;
+  void fill(std::vector<std::uint32_t>& batch, Rows order, Count round, Count rank) const;
   std::vector<std::uint32_t> order_of(Count epoch) const;
 
   const Scenario& scenario_;

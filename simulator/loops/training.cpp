@@ -142,6 +142,7 @@ class TrainingLoop {
     const Bytes others = (job_.accumulation - std::ssize(shapes)) * bytes_of(batches.front());
     other_batches_ = buffer("queued batches", Role::activations, others, DType::boolean);
     batches_ = std::move(batches);
+    if (!job_.recipe.holds_next_batch) return;
     next_batch_ = buffer("next batch", Role::activations, bytes_of(batches_.front()), DType::boolean, Place::host);
   }
 

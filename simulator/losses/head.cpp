@@ -22,6 +22,11 @@ Tensor megatron_loss(const CausalLm& model, const Batch& batch, const Tensor& hi
   return loss;
 }
 
+Tensor kept_states(const Batch& batch, const Tensor& hidden) {
+  if (!batch.selects_states) return hidden;
+  return gather_rows(hidden, empty("nonzero", Shape{hidden.size(0)}, DType::int64));
+}
+
 // Gives the loss, if one is wanted.
 Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, Tensor& logits) {
   const ModelSpec& spec = model.spec();
@@ -29,12 +34,12 @@ Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, 
   if (batch.head || (spec.liger.loss && runtime().training)) {
     if (Hooks* hooks = runtime().module_hooks) hooks->before_borrowing(model);
     if (batch.head) return batch.head(model, batch, hidden);
-    return liger_linear_cross_entropy(hidden, model.lm_head->weight());
+    return liger_linear_cross_entropy(kept_states(batch, hidden), model.lm_head->weight());
   }
   if (spec.fused.is_megatrons) return megatron_loss(model, batch, hidden);
   const bool needs_last_alone =
       batch.wanted == Wanted::next_token && behaviour.prefill_keeps_last_logits && !spec.uses_remote_code;
-  logits = (*model.lm_head)(needs_last_alone ? slice(hidden, 1, 1) : hidden);
+  logits = (*model.lm_head)(needs_last_alone ? slice(hidden, 1, 1) : kept_states(batch, hidden));
   if (spec.head.caps_logits) cap_softly(logits);
   if (behaviour.model_upcasts_logits && !spec.uses_remote_code) logits = to(logits, DType::fp32);
   if (batch.wanted == Wanted::logits || batch.wanted == Wanted::next_token) return {};

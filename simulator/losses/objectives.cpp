@@ -5,6 +5,7 @@
 #include "simulator/losses/fused_heads.hpp"
 #include "simulator/losses/log_probabilities.hpp"
 #include "simulator/losses/preference.hpp"
+#include "simulator/losses/token_losses.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/runtime.hpp"
@@ -76,6 +77,7 @@ Tensor compute_loss(const Job& job, Predictor& policy, Predictor* reference, Bat
         batch.wanted = Wanted::logits;
         return sum(sum(policy.forward(batch).logits, 1), 0);
       },
+      [&](const TokenLosses& loss) { return compute_token_losses(loss, policy, batch); },
       [&](SequenceValues) {
         batch.wanted = Wanted::values;
         const ModelOutput output = policy.forward(batch);

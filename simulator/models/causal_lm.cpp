@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "simulator/operators/autocast.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
 
@@ -44,7 +45,26 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   }
 }
 
+// ms-swift's template/base.py, _get_inputs_embeds_hf, runs in a hook, before the `forward` that has the autocast.
+Tensor CausalLm::embed_ahead(const Batch& batch) const {
+  const Autocast off(std::nullopt);
+  Tensor embeddings = (*embed_tokens)(batch.input_ids);
+  for (const auto& [pixels, pictures] :
+       {std::tie(batch.image_pixels, batch.shape.images), std::tie(batch.frame_pixels, batch.shape.frames)}) {
+    if (pictures.count == 0) continue;
+    const Tensor narrow = to(pixels, spec_.dtype);
+    const Tensor tokens = (*tower)(narrow, pictures).tokens;
+    embeddings = masked_scatter(embeddings, to(tokens, embeddings.dtype()));
+  }
+  return embeddings;
+}
+
 Tensor CausalLm::hidden_states(const Batch& batch, Collected& collected) const {
+  if (embeds_ahead) {
+    collected.embeddings = embed_ahead(batch);
+    const auto run = [&](const Tensor&) { return decode(batch, collected.embeddings, {}, collected); };
+    return composite_->call({}, [&](const Tensor&) { return decoder_->call({}, run); });
+  }
   const Module& body = spec_.vision ? *composite_ : *decoder_;
   return body.call({}, [&](const Tensor&) { return embed_and_decode(batch, collected); });
 }

@@ -25,6 +25,7 @@ class CausalLm final : public Module {
   FurtherTokens* further_tokens = nullptr;
   Module* loss_scope = nullptr;  // only a name for the loss's tensors
   std::deque<Parameter> buffers;
+  bool embeds_ahead = false;  // It is called with `inputs_embeds`, which already hold the pictures.
 
  private:
   struct Masks {
@@ -32,6 +33,7 @@ class CausalLm final : public Module {
     Tensor sliding;
   };
 
+  Tensor embed_ahead(const Batch& batch) const;
   Tensor embed_and_decode(const Batch& batch, Collected& collected) const;
   Tensor decode(const Batch& batch, const Tensor& embeddings, const std::vector<Tensor>& deepstack,
                 Collected& collected) const;

@@ -15,6 +15,7 @@ struct Collected {
   std::vector<Tensor> kv_cache;
   std::vector<Tensor> router_logits;
   std::vector<Tensor> hidden_states;
+  Tensor embeddings;  // that the caller has made, and holds until the pass ends
 };
 
 // A decoder layer's keyword arguments.

@@ -23,6 +23,7 @@ struct Batch {
   bool wants_hidden_states = false;  // of every layer, among the outputs
   bool keeps_kv_cache = false;       // unless checkpointing turns it off
   bool skips_autocast = false;       // The caller goes past the `forward` that accelerate has wrapped.
+  bool selects_states = false;       // `logits_to_keep`, which at worst keeps all
   FusedHead head;
   Tensor input_ids;
   Tensor attention_mask;

@@ -223,6 +223,8 @@ void enable_fsdp_checkpointing(CausalLm& model, const Fsdp& fsdp) {
 void enable_checkpointing(CausalLm& model, const Job& job) {
   const Block::Wrapper wrapper = wrapper_for(job);
   for (Block* block : model.all<Block>()) {
+    const bool is_apart = job.recipe.tower && dynamic_cast<VisionBlock*>(block) != nullptr;
+    if (!(is_apart ? job.recipe.tower->checkpoints && job.tuning != Tuning::none : job.checkpoints)) continue;
     if (seems_to_train(*block, job)) {
       block->wrapper = wrapper;
     } else if (job.recipe.checkpoints_frozen_layers) {  // Nothing asks for the gradient of such a layer's input.

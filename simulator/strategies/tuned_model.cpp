@@ -95,6 +95,10 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
       model_.tower->input_requires_grad = peft_asks_for_gradients && runtime().behaviour.tower_input_requires_grad;
     }
   }
+  if (const std::optional<TowerHabits>& habits = job.recipe.tower; habits && model_.tower != nullptr) {
+    model_.tower->input_requires_grad = habits->input_requires_grad && job.tuning != Tuning::none;
+    model_.embeds_ahead = habits->runs_ahead;
+  }
   model_.embed_tokens->output_requires_grad =
       peft_asks_for_gradients || (job.checkpoints && job.recipe.backward_reaches_embeddings);
   if (std::holds_alternative<SequenceValues>(job.recipe.loss)) value_head_ = model_.make<ValueHead>(spec.hidden_size);
@@ -106,7 +110,7 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
     throw SettingError(job.frozen.language_model ? Setting::frozen_language_model : Setting::trained_layers,
                        "leaves nothing to train; name a layer or more");
   }
-  if (job.checkpoints) enable_checkpointing(model_, job);
+  enable_checkpointing(model_, job);
   if (const Fsdp* fsdp = job.fsdp(); fsdp && job.tuning != Tuning::none) enable_fsdp_checkpointing(model_, *fsdp);
   model_.embed_tokens->adds_noise = job.adds_embedding_noise;
   const DType as_loaded = job.zero_stage() == 3 ? job.half_precision.value_or(DType::fp32) : spec.dtype;
@@ -123,6 +127,7 @@ void TunedModel::quantize() {
   for (Linear* layer : model_.all<Linear>()) {
     const std::string& name = layer->name();
     if (layer == model_.lm_head || mentions_any(name, format.spared)) continue;
+    if (format.spares_routers && name.ends_with("mlp.gate")) continue;
     if (!format.is_bitsandbytes() && (name.ends_with("gate") || mentions_any(name, {"visual", "vision_tower"}))) {
       continue;
     }

@@ -24,9 +24,9 @@ Names frozen_names(const ModelSpec& spec, const FrozenParts& frozen) {
   if (!spec.vision) return {};
   Names names = frozen.projector ? projector_names() : Names();
   if (frozen.tower) {
-    names.insert(names.end(),
-                 {"visual.pos_embed", "visual.patch_embed", "visual.blocks", "visual.deepstack", "vision_tower"});
+    names.insert(names.end(), {"visual.pos_embed", "visual.patch_embed", "visual.blocks", "vision_tower"});
   }
+  if (frozen.projector_has_deepstack ? frozen.projector : frozen.tower) names.emplace_back("visual.deepstack");
   if (frozen.language_model) names.insert(names.end(), {"language_model", "lm_head"});
   return names;
 }

@@ -27,7 +27,7 @@ std::string pin(const std::string& library, const Stack& stack) {
 }
 
 std::string requirements(const Sources& sources, const Scenario& scenario) {
-  std::vector<std::string> libraries = {sources.trainer->id(), "transformers", "torch", "accelerate", "peft"};
+  std::vector<std::string> libraries = {sources.trainer->package(), "transformers", "torch", "accelerate", "peft"};
   if (scenario.cluster.device.platform == Platform::ascend) libraries.emplace_back("torch_npu");
   for (const std::string& package : sources.trainer->packages(sources)) {
     if (std::ranges::count(libraries, package) == 0) libraries.push_back(package);

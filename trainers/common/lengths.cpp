@@ -28,7 +28,8 @@ void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario
   Patches frames = data.train.most_frames;
   images.cover(data.eval.most_images);
   frames.cover(data.eval.most_frames);
-  scenario.media = {images.as_pictures(), frames.as_pictures(), scenario.media.dummy, true};
+  scenario.media = {
+      images.as_pictures(), frames.as_pictures(), scenario.media.dummy, true, false, scenario.media.dummy_takes_tokens};
 
   const auto warn = [&](const char* id, const std::string& text) {
     scenario.warnings.push_back({id, data.source + text});

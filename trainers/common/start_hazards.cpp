@@ -71,7 +71,7 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
     for (const std::string& key : unknown_keys(sources, keys)) {
       scenario.hazards.push_back(
           {kKey, fmt::format("{} {} has no key {}, so it stops as it reads the config", sources.trainer->name(),
-                             stack.versions.at(sources.trainer->id()), key)});
+                             stack.versions.at(sources.trainer->package()), key)});
     }
     for (const std::string& key : rejected_keys(sources, keys)) {
       const Argument& argument = keys.arguments(key).back();

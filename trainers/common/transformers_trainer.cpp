@@ -75,9 +75,9 @@ Sources TransformersTrainer::read(const Request& request, const Document& config
   const bool is_in_script = request.config.empty() && !launch.shell_scripts.empty();
   const ConfigFolder folder(host, is_in_script ? launch.shell_scripts.front() : request.config, launch.folder);
   sources.model = std::make_shared<ModelSpec>(
-      find_model(train, "model_name_or_path", folder, sources.environment, request.assumed_family, warnings));
+      find_model(train, key_of(Setting::model), folder, sources.environment, request.assumed_family, warnings));
   sources.stack =
-      read_stack(request.stack, releases(), oldest_release_for(sources.train, keys(), id()), *sources.model, host);
+      read_stack(request.stack, releases(), oldest_release_for(sources.train, keys(), package()), *sources.model, host);
   refuse_overruled_flags(accelerate_file, request.accelerate_flags, sources.stack);
   read_own_documents(request, folder, sources);
   const DeepSpeedFinder find = [&](const Fields& fields, const char* key, const ConfigFolder& beside) {

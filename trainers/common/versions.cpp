@@ -10,6 +10,7 @@
 #include "support/text.hpp"
 #include "trainers/common/data.hpp"
 #include "trainers/common/installed.hpp"
+#include "trainers/common/transformers_trainer.hpp"
 #include "trainers/registry.hpp"
 
 namespace memplan {
@@ -105,9 +106,9 @@ Versions filled_beside(const Versions& known, const TrainerRelease& release, con
 
 }  // namespace
 
-TrainerReleases::TrainerReleases(std::string library, std::vector<std::string> traced)
+TrainerReleases::TrainerReleases(std::string library, std::vector<std::string> traced, const std::string& folder)
     : library(std::move(library)), traced(std::move(traced)) {
-  const Table table = trainers_table(this->library + "/releases.tsv");
+  const Table table = trainers_table((folder.empty() ? this->library : folder) + "/releases.tsv");
   for (std::size_t row = 0; row < table.size(); ++row) {
     TrainerRelease& release = all.emplace_back(TrainerRelease{table.cell(row, "version"), table.cell(row, "beside")});
     for (const auto& [other, version] : contemporary_releases().front()) {
@@ -124,7 +125,7 @@ const TrainerRelease& TrainerReleases::at(const std::string& version) const {
 
 std::vector<std::string> stack_libraries() {
   std::vector<std::string> known = {"transformers", "torch"};
-  std::ranges::copy(trainer_ids(), std::back_inserter(known));
+  for (const TransformersTrainer* trainer : trainers()) known.push_back(trainer->package());
   known.insert(known.end(), {"peft", "accelerate", "torch_npu"});
   known.insert(known.end(), kOptional.begin(), kOptional.end());
   return known;
@@ -141,8 +142,8 @@ Stack read_stack(const std::string& named, const TrainerReleases& trainer, Versi
                              : names_a_stack    ? Versions()
                                                 : versions_beside(trainer.library, host);
   known.insert(installed.begin(), installed.end());
-  for (const std::string& other : trainer_ids()) {
-    if (other != trainer.library) known.erase(other);
+  for (const TransformersTrainer* other : trainers()) {
+    if (other->package() != trainer.library) known.erase(other->package());
   }
   for (const char* library : kOptional) {
     if (!installed.empty()) known.emplace(library, kNotInstalled);

@@ -25,7 +25,8 @@ struct TrainerRelease {
 
 // A trainer as one of the stack's libraries.
 struct TrainerReleases {
-  TrainerReleases(std::string library, std::vector<std::string> traced);
+  // Its releases.tsv is in the folder of the library's name, unless another is given.
+  TrainerReleases(std::string library, std::vector<std::string> traced, const std::string& folder = "");
 
   // The last at or before the version, or else the first.
   const TrainerRelease& at(const std::string& version) const;
