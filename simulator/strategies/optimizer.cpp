@@ -15,6 +15,13 @@ Tensor like(const char* op, const Tensor& tensor) {
                           tensor.is_on_device() ? Place::device : Place::host);
 }
 
+// torchao's optim/adam.py, single_param_adam, works on both moments in fp32. What torch.compile makes of it is not
+// known, so they are taken to be written out.
+void widen_moments(const Tensor& tensor) {
+  buffer("moments", Role::optimizer, 2 * tensor.numel(), DType::fp32,
+         tensor.is_on_device() ? Place::device : Place::host);
+}
+
 // How often a step reads or writes each element, clipping included. A fused kernel reads the weight, its gradient and
 // two moments, and writes three of them; foreach goes over them for each of its seven operations.
 int accesses_of(OptimizerKind kind) {
@@ -50,6 +57,7 @@ void Optimizer::step(const std::vector<Tensor>& group) {
   }
   std::vector<Tensor> temporaries;
   for (const Tensor& tensor : group) {
+    if (is_torchao(kind_)) widen_moments(tensor);
     if (kind_ == OptimizerKind::sgd && decays_weights_) temporaries.push_back(like("add", tensor));
     if (kind_ != OptimizerKind::adamw) continue;
     temporaries.push_back(like("sqrt", tensor));
@@ -65,6 +73,7 @@ void Optimizer::step(const std::vector<Tensor>& group) {
 void Optimizer::add_state(const Tensor& tensor) {
   if (kind_ == OptimizerKind::sgd) return;
   if (is_bitsandbytes(kind_)) return add_bitsandbytes_state(tensor);
+  if (is_torchao(kind_) && add_torchao_state(tensor)) return;
   if (kind_ == OptimizerKind::fused_adamw && !is_deepspeeds_ && tensor.is_on_device()) {
     constexpr Count kFloatsInBlock = 128;  // Each copy's counter takes a whole block.
     state_.push_back(buffer("step", Role::optimizer, 1 + (tensor.copies() - 1) * kFloatsInBlock, DType::fp32));
@@ -90,6 +99,22 @@ void Optimizer::add_bitsandbytes_state(const Tensor& tensor) {
           buffer("absmax", Role::optimizer, tensor.copies() * ceil_div(numel, kValuesPerScale), DType::fp32));
     }
   }
+}
+
+// Mirrors torchao's optim/adam.py, _AdamBase._new_buffer. Returns false for a tensor whose moments stay unquantized.
+bool Optimizer::add_torchao_state(const Tensor& tensor) {
+  constexpr Count kFewestQuantized = 4096;
+  const bool is_4_bit = kind_ == OptimizerKind::torchao_adamw_4bit;
+  const Count values_per_scale = is_4_bit ? 128 : 256;
+  if (tensor.numel() < kFewestQuantized || tensor.numel() % values_per_scale != 0) return false;
+  const Count numel = tensor.numel_of_copies();
+  const Place place = tensor.is_on_device() ? Place::device : Place::host;
+  for (const char* moment : {"exp_avg", "exp_avg_sq"}) {
+    state_.push_back(
+        buffer_of_copies(moment, Role::optimizer, tensor.copies(), is_4_bit ? numel / 2 : numel, DType::int8, place));
+    state_.push_back(buffer("scale", Role::optimizer, numel / values_per_scale, DType::fp32, place));
+  }
+  return true;
 }
 
 // Mirrors transformers' optimization.py, Adafactor.step. It updates one tensor at a time in fp32, and its local

@@ -20,6 +20,7 @@ class Optimizer {
  private:
   void add_state(const Tensor& tensor);
   void add_bitsandbytes_state(const Tensor& tensor);
+  bool add_torchao_state(const Tensor& tensor);
   void step_adafactor(const std::vector<Tensor>& group);
   bool is_new(const Tensor& tensor) { return known_.insert(tensor.impl().get()).second; }
 

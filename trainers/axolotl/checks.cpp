@@ -1,0 +1,169 @@
+#include "trainers/axolotl/checks.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "trainers/axolotl/config.hpp"
+#include "trainers/axolotl/fsdp.hpp"
+#include "trainers/axolotl/job.hpp"
+#include "trainers/axolotl/recipe.hpp"
+#include "trainers/common/refusals.hpp"
+
+// What Axolotl refuses is in utils/schemas/validation.py.
+namespace memplan::axolotl {
+namespace {
+
+void refuse_other_model(const Sources& sources) {
+  const Fields train(sources.train);
+  if (train.text("base_model_config", train.text("base_model")) != train.text("base_model")) {
+    train.fail("base_model_config", "another model's config is not modelled");
+  }
+  const std::string loader = train.text("model_type", "AutoModelForCausalLM");
+  const bool is_usual = train.flag("reward_model")
+                            ? !train.has("model_type") || loader.ends_with("SequenceClassification")
+                        : sources.model->vision ? loader.starts_with("Auto") || loader.ends_with("Generation")
+                                                : loader.ends_with("ForCausalLM");
+  if (!is_usual) train.fail("model_type", "loading the model as this class is not modelled");
+  const Fields changes = train.section("model_config");
+  for (const std::string& key : changes.keys()) {
+    constexpr std::array kKnown = {"output_router_logits", "router_aux_loss_coef", "max_position_embeddings",
+                                   "rope_scaling",         "rope_theta",           "rope_parameters"};
+    if (std::ranges::count(kKnown, key) == 0) changes.fail(key, "not modelled here; change it in config.json");
+  }
+  train.choice("experts_implementation", {"grouped_mm"});
+  train.choice("device_map", {"auto", "sequential", "cuda"});
+}
+
+void refuse_for_losses(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const Job& job = scenario.job;
+  const ModelSpec& model = scenario.model;
+  const bool cuts = uses_cut_cross_entropy(sources);
+  if (int{cuts} + int{job.uses_liger} + int{train.flag("liger_cross_entropy")} +
+          int{train.flag("chunked_cross_entropy")} >
+      1) {
+    train.fail("plugins", "Axolotl takes only one of Cut Cross-Entropy, the chunked loss and Liger's two losses");
+  }
+  if (cuts && (!scenario.cluster.device.has_bf16 || scenario.cluster.device.platform != Platform::cuda ||
+               model.dtype == DType::fp32)) {
+    train.fail("plugins", "Cut Cross-Entropy needs 16-bit weights, and a CUDA card from Ampere on");
+  }
+  if ((job.uses_liger || train.flag("liger_cross_entropy")) && !model.family->ecosystem.liger.loss) {
+    train.fail("plugins", fmt::format("Liger's loss is not modelled for {} models", model.family->type));
+  }
+}
+
+void refuse_for_fsdp(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const Job& job = scenario.job;
+  const Quantization& weights = scenario.model.quantization;
+  if (job.lora.is_dora || !job.lora.whole_modules.empty()) {
+    train.fail(job.lora.is_dora ? "peft_use_dora" : "lora_modules_to_save", "not modelled under FSDP");
+  }
+  if (weights.packs() && weights.method != Quantization::Method::bnb4) {
+    train.fail("fsdp_config", "of quantized weights, only load_in_4bit is modelled under FSDP");
+  }
+  if (job.fsdp()->version == 2 && weights.packs() && train.is_active("rl")) {
+    train.fail("load_in_4bit", "Axolotl refuses it under FSDP 2 with rl");
+  }
+  const bool needs_staging = job.fsdp()->version == 2 && weights.packs() && since(sources, {0, 19}) &&
+                             !train.flag("qlora_sharded_model_loading", since(sources, {0, 20}));
+  if (job.fsdp()->fills_from_rank0 && (needs_staging || train.text("model_quantization_config") == "Mxfp4Config")) {
+    train.fail("fsdp_config", "Axolotl refuses cpu_ram_efficient_loading for these quantized weights");
+  }
+}
+
+void refuse_for_ascend(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const std::string attention = named_attention(train);
+  if ((!attention.empty() && attention != "eager") || scenario.model.quantization.packs() ||
+      train.text("optimizer").ends_with("bit")) {
+    train.fail("base_model", "on Ascend, Axolotl refuses quantization, 8-bit optimizers, and naming flash or sdpa");
+  }
+  const LoraKernels& kernels = scenario.job.lora.kernels;
+  if (kernels.mlp || kernels.qkv || kernels.output) {
+    train.fail("lora_mlp_kernel", "Axolotl's LoRA kernels need CUDA; set it to false");
+  }
+}
+
+// monkeypatch/lora_kernels.py, patch_self_attn_lora, looks for certain lines in the source of the attention.
+bool has_patchable_attention(const Scenario& scenario) {
+  constexpr std::array kUnknown = {"qwen2_vl", "qwen2_5_vl", "glm4_moe", "phi3", "deepseek_v2", "deepseek_v3"};
+  return std::ranges::count(kUnknown, scenario.model.family->type) == 0;
+}
+
+}  // namespace
+
+void refuse_inputs(const Sources& sources) {
+  const Fields train(sources.train);
+  for (const std::string& plugin : train.list("plugins")) {
+    const bool only_logs = plugin.ends_with(".SwanLabPlugin") || plugin.ends_with(".LMEvalPlugin");
+    if (plugin != kLigerPlugin && plugin != kCutPlugin && !only_logs)
+      train.fail("plugins", plugin + " is not modelled");
+  }
+  if (sources.accelerate && Fields(*sources.accelerate).text("distributed_type") == "FSDP") {
+    throw InputError(sources.accelerate->source() +
+                     ": FSDP in the launcher's config is not modelled for Axolotl; move it to fsdp_config in its own");
+  }
+  refuse_other_model(sources);
+  if (!train.is_active("fsdp_config") && train.count("dp_shard_size", 1) > 1) {
+    train.fail("dp_shard_size", "Axolotl needs fsdp_config with it");
+  }
+  if (since(sources, {0, 17}) && train.has("attn_implementation") && train.flag("flash_attention")) {
+    train.fail("flash_attention", "from 0.17 on, Axolotl refuses it beside attn_implementation; keep one");
+  }
+  if (train.is_active("rl") && train.flag("sample_packing")) train.fail("sample_packing", "Axolotl refuses it with rl");
+  if (std::ranges::count(train.list("dpo_loss_type"), "sft") > 0) train.fail("dpo_loss_type", "sft is not modelled");
+}
+
+void refuse_combinations(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const Job& job = scenario.job;
+  if (scenario.cluster.device.platform == Platform::ascend) refuse_for_ascend(sources, scenario);
+  if (job.attention == Attention::flash) {
+    const char* key = train.has("attn_implementation") ? "attn_implementation" : "flash_attention";
+    refuse_flash_attention(train, key, scenario.cluster.device, job, scenario.model);
+  }
+  const bool trains_fp16_weights = job.tuning == Tuning::full || !job.lora.whole_modules.empty();
+  if (job.half_precision == DType::fp16 && job.data_parallel() && trains_fp16_weights) {
+    train.fail("fp16", "PyTorch cannot unscale the gradients of the 16-bit weights that Axolotl loads; use DeepSpeed");
+  }
+  if (job.deepspeed() && job.deepspeed()->tensor_ranks > 1) {
+    train.fail("deepspeed", "tensor_parallel is not modelled under Axolotl");
+  }
+  if (job.zero_stage() == 3 && scenario.model.quantization.packs() && !train.flag("load_in_4bit")) {
+    train.fail("deepspeed", "of quantized weights, only load_in_4bit is modelled under ZeRO-3");
+  }
+  refuse_for_losses(sources, scenario);
+  if (job.fsdp()) refuse_for_fsdp(sources, scenario);
+  refuse_for_back_end(train, scenario);
+}
+
+void add_own_hazards(const Sources& sources, Scenario& scenario) {
+  const Severity severity = sources.stack.is_guessed("axolotl") ? Severity::doubt : Severity::crash;
+  if (has_removed_fsdp_keys(sources)) {
+    scenario.hazards.push_back({kRemovedFsdp,
+                                "from 0.20 on, Axolotl stops at the fsdp list and at the other keys of FSDP 1; use "
+                                "fsdp_version: 2 without them, or name an older release, as in --stack axolotl=0.19.0",
+                                severity});
+  }
+  const LoraKernels& kernels = scenario.job.lora.kernels;
+  if ((kernels.qkv || kernels.output) && !has_patchable_attention(scenario)) {
+    scenario.hazards.push_back({kKernelsFail,
+                                fmt::format("Axolotl cannot put its LoRA kernels into the attention of {} models, and "
+                                            "stops; set lora_qkv_kernel and lora_o_kernel to false",
+                                            scenario.model.family->type),
+                                severity});
+  }
+  if (Fields(sources.train).flag("use_kernels") && scenario.model.experts()) {
+    scenario.hazards.push_back(
+        {"hub_kernels_assumed",
+         "use_kernels may replace the experts with a kernel from the Hub, which is taken to need "
+         "what transformers' own code does",
+         Severity::tight});
+  }
+}
+
+}  // namespace memplan::axolotl

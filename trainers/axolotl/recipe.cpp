@@ -1,0 +1,154 @@
+#include "trainers/axolotl/recipe.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "trainers/axolotl/adapter.hpp"
+#include "trainers/axolotl/config.hpp"
+#include "trainers/axolotl/job.hpp"
+#include "trainers/common/trl_losses.hpp"
+
+namespace memplan::axolotl {
+namespace {
+
+// loaders/model.py, ModelLoader._configure_embedding_dtypes. Routers, and all else that PEFT's preparation widens, are
+// never cast back.
+std::vector<Cast> casts_of(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const Job& job = scenario.job;
+  const bool adapts = job.tuning == Tuning::lora;
+  const bool is_sharded_qlora = job.fsdp() && train.text("adapter") == "qlora";
+  const bool casts_back = uses_cut_cross_entropy(sources) ||
+                          (!is_sharded_qlora && (adapts || job.fsdp() || job.attention == Attention::flash));
+  const bool is_thrifty = since(sources, {0, 20});
+  const bool spares_embeddings = train.flag("embeddings_skip_upcast", is_thrifty && casts_back);
+  const bool widens_embeddings =
+      !(is_thrifty && casts_back) && !(train.flag("load_in_4bit") && train.flag("embeddings_skip_upcast"));
+  std::vector<Cast> casts;
+  const auto cast = [&](std::initializer_list<Cast::Of> parts, DType dtype) {
+    for (const Cast::Of part : parts) casts.push_back({part, dtype});
+  };
+  using enum Cast::Of;
+  if (!job.fsdp() || (is_thrifty && widens_embeddings)) {
+    if (widens_embeddings) cast({embeddings, head}, DType::fp32);
+    cast({norms, routers}, DType::fp32);
+  }
+  const bool skips_preparation =
+      is_sharded_qlora || job.zero_stage() == 3 || (job.fsdp() && job.fsdp()->fills_from_rank0);
+  if (adapts && (train.flag("load_in_4bit") || train.flag("load_in_8bit")) && !skips_preparation) {
+    cast({spares_embeddings ? all_but_embeddings_and_head : all}, DType::fp32);
+  }
+  if (casts_back) cast({embeddings, norms, head}, scenario.model.dtype);
+  return casts;
+}
+
+// core/builders/causal.py, HFCausalTrainerBuilder.build. TRL's collators pad to the longest sample.
+Count padding_multiple(const Sources& sources, const Job& job) {
+  const Fields train(sources.train);
+  constexpr const char* kKey = "pad_to_sequence_len";
+  if (train.is_active("rl") || job.is_padding_free) return 1;
+  const Count multiple = train.count("pad_to_multiple_of", 64, {1, 1 << 14});
+  if (!train.flag(kKey, job.is<RewardModelling>())) return train.has(kKey) && since(sources, {0, 10}) ? 1 : multiple;
+  // Without the samples' lengths, a length stands for the sequence_len that would be set, and so pads no further.
+  return !job.packs && (sources.tokens || sources.data) ? round_up(job.cutoff, multiple) : multiple;
+}
+
+// loaders/patch_manager.py, _apply_sdpa_varlen_patch. PyTorch's flash kernel then takes packed rows without a mask.
+bool attends_by_sample(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
+  const ModelSpec& model = scenario.model;
+  const AttentionSpec* attention = model.attention();
+  const bool slides = std::ranges::any_of(model.layers, [](const LayerSpec& layer) { return layer.window() > 0; });
+  return since(sources, {0, 18}) && scenario.job.packs && named_attention(train) == "sdpa" &&
+         train.flag("sdpa_varlen", true) && is_16_bit(model.dtype) && scenario.cluster.device.has_flash_attention &&
+         attention != nullptr && !attention->latent && attention->dropout == 0 && !slides;
+}
+
+// integrations/liger/plugin.py, LigerPlugin.pre_model_load. The Hub's kernel for RMSNorm is Liger's too.
+LigerParts liger_parts(const Sources& sources) {
+  const Fields train(sources.train);
+  LigerParts parts = sources.stack.behaviour.liger;
+  const auto keep_if = [&](bool& part, const char* key) { part = part && train.flag(key); };
+  const bool rotates_by_default = sources.model->vision && has_plugin(train, kLigerPlugin) && since(sources, {0, 17});
+  parts.rotary &= train.flag("liger_rope", rotates_by_default);
+  parts.tower_rotary &= parts.rotary;
+  parts.norms &= train.flag("liger_rms_norm") || train.flag("use_kernels");
+  keep_if(parts.layer_norms, "liger_layer_norm");
+  keep_if(parts.mlp, "liger_glu_activation");
+  parts.cross_entropy = parts.loss && train.flag("liger_cross_entropy");
+  keep_if(parts.loss, "liger_fused_linear_cross_entropy");
+  return parts;
+}
+
+void apply_loading(const Sources& sources, ModelSpec& model) {
+  const Fields train(sources.train);
+  model.dtype = loaded_dtype(sources);
+  model.quantization = read_quantization(sources, model.dtype);
+  model.liger = liger_parts(sources);
+  if (train.flag("chunked_cross_entropy") && model.head.loss == LossKind::standard) model.head.loss = LossKind::chunked;
+  // loaders/model.py, ModelLoader._resize_token_embeddings. The tokenizer is taken to fill the embedding's rows.
+  model.vocabulary += std::ssize(train.list("tokens"));
+  if (train.flag("resize_token_embeddings_to_32x")) model.vocabulary = round_up(model.vocabulary, 32);
+}
+
+// core/trainers/dpo/ and trl.py leave the losses to TRL's trainers. loaders/utils.py, check_model_config, turns the KV
+// cache off.
+void follow_trl(const Sources& sources, Scenario& scenario) {
+  Job& job = scenario.job;
+  Recipe& recipe = job.recipe;
+  const Version trl = pinned_trl(sources);
+  recipe.adapters_drop_out = false;
+  scenario.model.liger.loss = scenario.model.liger.cross_entropy = false;
+  if (job.is<RewardModelling>()) {
+    give_score_head(scenario.model);
+    if (job.tuning == Tuning::lora) job.lora.whole_modules.emplace_back("score");
+    recipe.loss = SequenceScores();
+    return;
+  }
+  PreferenceLoss loss = job.is<Dpo>() ? trl_dpo_loss(trl) : trl_kto_loss(trl);
+  loss.policy_caches = loss.reference_caches = false;
+  recipe.loss = loss;
+  recipe.freezes_reference = false;
+  recipe.reference_bypasses_ddp = true;
+  if (job.reference == Reference::copy) scenario.reference = scenario.model;
+}
+
+}  // namespace
+
+bool uses_cut_cross_entropy(const Sources& sources) {
+  const Fields train(sources.train);
+  return has_plugin(train, kCutPlugin) && train.flag("cut_cross_entropy", since(sources, {0, 9}));
+}
+
+void apply_recipe(const Sources& sources, Scenario& scenario) {
+  const Fields train(sources.train);
+  Job& job = scenario.job;
+  apply_loading(sources, scenario.model);
+  const bool cuts_loss = uses_cut_cross_entropy(sources) && is_language_modelling(job.objective);
+  // core/trainers/base.py, _get_dataloader, drops the mask of packed rows, unless they come from a stream.
+  const bool drops_mask = since(sources, {0, 11}) && !job.is<Pretraining>() && !train.flag("streaming");
+  const bool is_unmasked = drops_mask && attends_by_sample(sources, scenario);
+  if (is_unmasked) scenario.stack.behaviour.sdpa_takes_grouped_heads = false;  // The patch repeats them first.
+  job.separates_packed = job.packs && job.attention == Attention::flash;
+  job.recipe = {
+      // loaders/model.py, _set_device_map_config, names no device for FSDP, but with 4-bit weights.
+      .loads_on_host = job.fsdp() && !scenario.model.quantization.packs() &&
+                       train.flag("experimental_skip_move_to_device", since(sources, {0, 13})),
+      .widens_adapters = train.flag("peft_autocast_adapter_dtype", true),
+      .casts_before_adapters = casts_of(sources, scenario),
+      // loaders/adapter.py, load_adapter, calls `enable_input_require_grads`.
+      .embeddings_require_gradients = job.tuning == Tuning::lora,
+      .offers_liger =
+          !uses_cut_cross_entropy(sources) && is_language_modelling(job.objective) && since(sources, {0, 5}),
+      // loaders/model.py, _set_z3_leaf_modules.
+      .marks_experts_as_leaves = true,
+      .padding_multiple = padding_multiple(sources, job),
+      .flattens_packed_rows = drops_mask,
+      .masks_packed_rows = job.attention != Attention::flash && !is_unmasked,
+      .loss = cuts_loss ? Loss(CutCrossEntropy{train.flag("cut_cross_entropy_accum_c_fp32")}) : ModelLoss(),
+  };
+  if (!is_language_modelling(job.objective)) follow_trl(sources, scenario);
+}
+
+}  // namespace memplan::axolotl

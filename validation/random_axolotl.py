@@ -1,0 +1,129 @@
+"""Draws jobs for `axolotl train`. The same seed and number give the same job."""
+
+import random
+from typing import Any
+
+from validation.cases import Case, catalog
+from validation.random_jobs import PROJECTIONS, draw_deepspeed
+from validation.random_models import draw_dimensions
+from validation.stack import named_stacks
+
+FAMILIES = ["llama", "llama", "llama", "qwen2", "qwen3", "qwen3", "mistral", "gemma2", "gemma3_text", "qwen3_moe"]
+CUT_CROSS_ENTROPY = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
+LIGER = "axolotl.integrations.liger.LigerPlugin"
+LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel")
+Keys = dict[str, Any]
+
+
+def some_of(draw: random.Random, choices: dict[str, list[Any]]) -> Keys:
+    """None leaves the key to its default."""
+    return {key: value for key, values in choices.items() if (value := draw.choice(values)) is not None}
+
+
+def draw_model(draw: random.Random) -> tuple[str, Keys]:
+    family = draw.choice(FAMILIES)
+    sizes = {name: config for name, config in catalog().items() if config["model_type"] == family}
+    name = draw.choice([name for name, config in sizes.items() if "quantization_config" not in config])
+    dimensions = draw_dimensions(draw, sizes[name]) | {"num_hidden_layers": draw.randint(2, 3)}
+    return name, dimensions | ({"num_experts": 8} if family == "qwen3_moe" else {})
+
+
+def draw_adapter(draw: random.Random, has_experts: bool) -> Keys:
+    train: Keys = draw.choice(
+        [{"adapter": "lora"}] * 3
+        + [{"adapter": "qlora", "load_in_4bit": True}] * 3
+        + [{"adapter": "lora", "load_in_8bit": True}]
+    ) | {"lora_r": draw.choice([8, 16, 32, 128]), "lora_alpha": 16}
+    if has_experts or draw.random() < 0.3:
+        train["lora_target_modules"] = PROJECTIONS[:4] if has_experts else draw.sample(PROJECTIONS, draw.randint(2, 7))
+    else:
+        train["lora_target_linear"] = True
+    train |= some_of(draw, {"lora_dropout": [None, 0.0, 0.0, 0.05]})
+    if "load_in_8bit" not in train and draw.random() < 0.3:
+        train |= {key: draw.random() < 0.5 for key in LORA_KERNELS}
+    return train
+
+
+def draw_kernels(draw: random.Random) -> Keys:
+    loss = draw.choice([None, None, "cut", "cut", "liger_fused_linear_cross_entropy"])
+    train: Keys = {"plugins": [CUT_CROSS_ENTROPY]} if loss == "cut" else {loss: True} if loss else {}
+    if draw.random() < 0.3:
+        train |= {key: draw.random() < 0.75 for key in ("liger_rope", "liger_rms_norm", "liger_glu_activation")}
+    if any(key.startswith("liger") for key in train):
+        train["plugins"] = [*train.get("plugins", []), LIGER]
+    return train
+
+
+def draw_checkpointing(draw: random.Random, is_newest: bool) -> Keys:
+    """The TRL of the older stack offloads by addresses that only a real allocator gives."""
+    if draw.random() < 0.2:
+        return {}
+    more: list[Keys] = [{}, {}, {}, {"activation_offloading": is_newest}]
+    more += [{"gradient_checkpointing_kwargs": {"use_reentrant": reenters}} for reenters in (True, False)]
+    return {"gradient_checkpointing": True} | draw.choice(more)
+
+
+def draw_batches(draw: random.Random, case: Case) -> Keys:
+    cutoff = draw.choice([512, 1024, 2048, 2048, draw.randint(300, 2048)])
+    train = some_of(draw, {"micro_batch_size": [1, 1, 2, 2, 4], "gradient_accumulation_steps": [1, 2, 2]})
+    case["tokens"] = cutoff
+    if draw.random() < 0.55 and "rl" not in case["train"] and "reward_model" not in case["train"]:
+        train["sample_packing"] = True
+        cutoff = case["tokens"] = cutoff - cutoff % 64
+    elif draw.random() < 0.5:
+        train["pad_to_sequence_len"] = draw.random() < 0.5
+        case["tokens"] = draw.randint(cutoff // 2, cutoff)
+    elif case["train"].get("flash_attention"):
+        train["batch_flattening"] = "auto"
+    if draw.random() < 0.25:
+        train |= {"val_set_size": 0.1, "evals_per_epoch": 2} | some_of(draw, {"eval_batch_size": [None, 1, 4]})
+    return train | {"sequence_len": cutoff}
+
+
+def draw_fsdp(draw: random.Random, train: Keys) -> Keys:
+    config: Keys = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "state_dict_type": "FULL_STATE_DICT"}
+    config |= some_of(draw, {"reshard_after_forward": [True, True, False], "offload_params": [None, False, True]})
+    if "load_in_4bit" not in train:
+        config |= some_of(draw, {"cpu_ram_efficient_loading": [None, True]})
+    if "gradient_checkpointing" not in train:
+        config["activation_checkpointing"] = True
+    return {"fsdp_version": 2, "fsdp_config": config}
+
+
+def draw_back_end(draw: random.Random, case: Case) -> None:
+    train = case["train"]
+    kinds = ["plain", "plain", "deepspeed"] + ["fsdp"] * ("rl" not in train and "reward_model" not in train)
+    kind = "plain" if "load_in_8bit" in train else draw.choice(kinds)
+    case["devices"] = draw.choice([1, 1, 2, 8] if kind == "plain" else [2, 4, 8])
+    case["deepspeed"] = draw_deepspeed(draw) if kind == "deepspeed" else None
+    if kind == "fsdp":
+        train |= draw_fsdp(draw, train)
+    optimizers = [None, "adamw_torch"]
+    if kind == "plain":
+        optimizers += ["adamw_bnb_8bit"] + ["adamw_torch_8bit", "adamw_torch_4bit"] * ("adapter" in train)
+    train |= some_of(draw, {"optimizer": optimizers})
+
+
+def draw_axolotl_job(seed: int, number: int) -> Case:
+    draw = random.Random(f"axolotl-{seed}-{number}")
+    model, dimensions = draw_model(draw)
+    older, newest = named_stacks("axolotl").values()
+    case: Case = {"id": f"axolotl-{seed}-{number}", "trainer": "axolotl", "command": "train", "model": model}
+    case |= {"dimensions": dimensions, "stack": draw.choice([older, newest, newest])}
+    train = draw_adapter(draw, "num_experts" in dimensions) if draw.random() < 0.65 else {}
+    kernel = draw.choice([None, "sdpa", "eager", *["flash_attention_2"] * 4])
+    if kernel == "flash_attention_2" and (case["stack"] == older or draw.random() < 0.3):
+        train["flash_attention"] = True
+    elif kernel:
+        train["attn_implementation"] = kernel
+    objectives: list[Keys] = [{"rl": "dpo"}] * 2 + [
+        {"rl": "kto", "remove_unused_columns": False},
+        {"reward_model": True},
+    ]
+    train |= draw.choice(objectives) if draw.random() < 0.25 else draw_kernels(draw)
+    case["train"] = train | draw_checkpointing(draw, case["stack"] == newest)
+    case["train"] |= draw_batches(draw, case)
+    if train.get("rl") == "kto":
+        case["train"]["micro_batch_size"] = 2  # KTO pairs each prompt with another's answer.
+    draw_back_end(draw, case)
+    return case
