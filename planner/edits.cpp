@@ -36,7 +36,7 @@ Sharding sharding_of(const Job& job) {
 
 Recompute recompute_of(const Job& job) {
   if (!job.checkpoints) return Recompute::off;
-  return job.checkpointing == Checkpointing::offloaded ? Recompute::offloaded : Recompute::on;
+  return job.checkpointing == Checkpointing::offloaded || job.activation_offload ? Recompute::offloaded : Recompute::on;
 }
 
 bool keeps_as_many_weights(const Sharding& a, const Sharding& b) {

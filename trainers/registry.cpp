@@ -8,6 +8,7 @@
 
 #include "support/fields.hpp"
 #include "support/text.hpp"
+#include "trainers/axolotl/trainer.hpp"
 #include "trainers/common/argument_types.hpp"
 #include "trainers/common/data.hpp"
 #include "trainers/common/environment.hpp"
@@ -89,7 +90,7 @@ Document read_overrides(const Request& request, const KeyTable& keys) {
 
 const std::vector<const TransformersTrainer*>& trainers() {
   static const std::vector<const TransformersTrainer*> kTrainers = {&llamafactory::trainer(), &trl::trainer(),
-                                                                    &swift::trainer()};
+                                                                    &swift::trainer(), &axolotl::trainer()};
   return kTrainers;
 }
 

@@ -28,7 +28,7 @@ def named_stacks(trainer: str = "llamafactory") -> dict[str, dict[str, str]]:
     """The versions that memplan is told, for each row of the trainer's table in stacks/."""
     stacks = {}
     for row in read_table(ROOT / "validation" / "stacks" / f"{trainer}.tsv"):
-        versions = dict(package.split("==") for package in row["packages"].split())
+        versions = dict(package.split("==") for package in row["packages"].split() if "==" in package)
         stacks[row["name"]] = {name: versions[name] for name in NAMED_TO_MEMPLAN + trainer_named(trainer).LIBRARIES}
         stacks[row["name"]] |= {"torch": "2.13", "liger-kernel": row["liger-kernel"]}
     return stacks

@@ -18,7 +18,7 @@ enum class Activation { one_kernel, quick_gelu };  // SiLU and GELU make the sam
 enum class Projections { separate, sliced, split };  // how the query, key and value are cut from a joint projection
 
 enum class EmbeddingScaling { none, in_decoder, in_embedding };
-enum class LossKind { standard, unwidened, z_loss, widened_for_a_moment, masked };
+enum class LossKind { standard, unwidened, z_loss, widened_for_a_moment, masked, chunked };
 
 struct Rotary {
   enum class Kind { halves, partial, in_fp32, complex, reordered, alibi };

@@ -13,6 +13,7 @@ struct AllocatorSettings {
   Bytes max_non_split_rounding = 20 * kMiB;
   Bytes large_page_size = 20 * kMiB;  // of expandable segments
   Bytes padding = 0;                  // added to each request
+  Count divisions = 0;                // Each request is rounded up to one of so many steps between two powers of two.
   Bytes large_block_alignment = 0;    // in expandable segments
 
   static constexpr AllocatorSettings for_ascend() { return {.padding = 32, .large_block_alignment = 16 * kKiB}; }

@@ -17,7 +17,8 @@ struct Fsdp {
   bool reshards_after_forward = true;
   bool offloads = false;
   Wrapping wrapping = Wrapping::none;
-  Count fewest_wrapped = 0;  // parameters, if by size
+  Count fewest_wrapped = 0;     // parameters, if by size
+  bool wraps_adapters = false;  // Under FSDP 2, each of their matrices is then a unit, as it is under FSDP 1.
   Prefetch backward_prefetch = Prefetch::none;
   Checkpoints checkpoints = Checkpoints::none;
   bool prefetches_forward = false;

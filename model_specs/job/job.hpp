@@ -26,7 +26,17 @@ enum class Tuning { full, freeze, lora, none };
 
 enum class Checkpointing { reentrant, non_reentrant, offloaded };
 enum class Reference { none, adapters_off, copy };
-enum class OptimizerKind { adamw, fused_adamw, adamw_8bit, paged_adamw_8bit, paged_adamw, adafactor, sgd };
+enum class OptimizerKind {
+  adamw,
+  fused_adamw,
+  adamw_8bit,
+  paged_adamw_8bit,
+  paged_adamw,
+  adafactor,
+  sgd,
+  torchao_adamw_8bit,
+  torchao_adamw_4bit
+};
 
 constexpr bool is_torch_adamw(OptimizerKind kind) {
   return kind == OptimizerKind::adamw || kind == OptimizerKind::fused_adamw;
@@ -37,6 +47,18 @@ constexpr bool is_bitsandbytes(OptimizerKind kind) {
          kind == OptimizerKind::paged_adamw;
 }
 
+constexpr bool is_torchao(OptimizerKind kind) {
+  return kind == OptimizerKind::torchao_adamw_8bit || kind == OptimizerKind::torchao_adamw_4bit;
+}
+
+// The blocks that run as one autograd function over their adapted layers.
+struct LoraKernels {
+  bool mlp = false;
+  bool qkv = false;
+  bool output = false;        // of attention
+  bool add_in_place = false;  // Older ones make each adapter's result apart, and overwrite their input in backward.
+};
+
 struct Lora {
   Count rank = 0;
   double dropout = 0;
@@ -44,6 +66,8 @@ struct Lora {
   std::vector<std::string> whole_modules;  // that train as copies
   bool has_own_rates = false;              // LoRA+ gives A and B a parameter group each
   bool is_dora = false;
+  std::string pattern;  // of whole module names, in place of `targets`
+  LoraKernels kernels;
 };
 
 struct Freeze {

@@ -28,19 +28,24 @@ struct TokenLosses {
   Count rows_at_once = 0;  // If set, it takes so many at a time, and backward takes them again.
 };
 
-using Loss = std::variant<ModelLoss, ModelLossWithMetrics, SequenceLogProbabilities, SequenceValues,
+// The next-token loss from Cut Cross-Entropy's kernel, which takes the place of the head.
+struct CutCrossEntropy {
+  bool sums_in_fp32 = false;  // the head's gradient
+};
+
+using Loss = std::variant<ModelLoss, CutCrossEntropy, ModelLossWithMetrics, SequenceLogProbabilities, SequenceValues,
                           TiledLogProbabilities, CheckpointedLoss, PreferenceLoss, SequenceScores, TokenLosses>;
 
 // Whether the model's forward pass reads the head's weight, and does not call the head.
 inline bool fuses_head(const Loss& loss) {
   const auto* preference = std::get_if<PreferenceLoss>(&loss);
-  return std::holds_alternative<TiledLogProbabilities>(loss) || std::holds_alternative<CheckpointedLoss>(loss) ||
-         (preference != nullptr && preference->tiles);
+  return std::holds_alternative<CutCrossEntropy>(loss) || std::holds_alternative<TiledLogProbabilities>(loss) ||
+         std::holds_alternative<CheckpointedLoss>(loss) || (preference != nullptr && preference->tiles);
 }
 
 // A change of dtype that a trainer makes to a part of the loaded model. Quantized weights stay as they are.
 struct Cast {
-  enum class Of { all, norms, embeddings, head, routers, adapters, trainable };
+  enum class Of { all, all_but_embeddings_and_head, norms, embeddings, head, routers, adapters, trainable };
 
   Of part;
   DType dtype;
@@ -64,6 +69,7 @@ struct Recipe {
   std::vector<Cast> casts_after_adapters;
   bool freezes_reference = true;  // If not, autocast keeps its copies of a reference model's fp32 weights too.
   bool fsdp_shards_reference = true;
+  bool embeddings_require_gradients = false;  // Their output does, with or without checkpointing.
 
   // Gradient checkpointing.
   bool checkpoints_frozen_layers = true;
@@ -87,6 +93,7 @@ struct Recipe {
   DType input_dtype = DType::fp32;    // of pixels, and of a mask that the collator makes
   bool flattens_packed_rows = false;  // It then drops their padding under FlashAttention-2.
   bool holds_next_batch = true;       // on the host, as accelerate's loader and any loader's workers do
+  bool masks_packed_rows = false;     // Attention then gets a mask for each, however full it is.
 
   Loss loss;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -42,7 +43,10 @@ class CachingAllocator {
   static constexpr Bytes kSmallSize = kMiB;  // Blocks up to this size have a pool of their own.
 
   static Bytes block_size(Bytes request, const AllocatorSettings& settings) {
-    return round_up(std::max<Bytes>(request + settings.padding, 1), kMinBlockSize);
+    const Bytes size = std::max<Bytes>(request + settings.padding, 1);
+    if (settings.divisions < 2 || size <= kMinBlockSize * settings.divisions) return round_up(size, kMinBlockSize);
+    // roundup_power2_next_division.
+    return round_up(size, static_cast<Bytes>(std::bit_floor(static_cast<std::uint64_t>(size))) / settings.divisions);
   }
 
   // Without `placer`, each new segment lies above the last.

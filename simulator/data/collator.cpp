@@ -60,6 +60,7 @@ BatchShape with_packing(BatchShape batch, const Scenario& scenario) {
   if (job.separates_packed && job.attention == Attention::flash) {  // it drops the padding, or leaves that to attention
     batch.padding = job.recipe.flattens_packed_rows ? 0 : std::max<Count>(batch.padding, 1);
   }
+  if (job.packs && job.recipe.masks_packed_rows) batch.padding = std::max<Count>(batch.padding, 1);
   return batch;
 }
 

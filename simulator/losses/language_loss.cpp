@@ -5,6 +5,7 @@
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/liger.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/runtime.hpp"
 
 namespace memplan {
@@ -25,9 +26,21 @@ Tensor shifted_loss(const Tensor& logits, const Tensor& labels, LossKind kind) {
   return add({cross_entropy(shifted, targets), largest});
 }
 
+// Axolotl's monkeypatch/loss/chunked.py. Each chunk's loss is compiled, and is taken to keep only its 16-bit logits.
+// A chunk of several samples is a copy.
+Tensor chunked_loss(const Tensor& logits) {
+  const Tensor whole = split(logits, 1, Shape{logits.size(1)}).front();
+  const Tensor chunks = logits.size(0) > 1 ? clone(whole) : whole;
+  Tensor loss = empty("cross_entropy", Shape{}, DType::fp32);
+  on_backward(loss, {chunks}, {chunks},
+              [](const Node& node, const Tensor&) { return like_inputs("cross_entropy", node); });
+  return loss;
+}
+
 }  // namespace
 
 Tensor language_loss(const ModelSpec& spec, Tensor& logits, const Tensor& labels) {
+  if (spec.head.loss == LossKind::chunked) return chunked_loss(logits);
   if (spec.head.loss == LossKind::unwidened || spec.head.loss == LossKind::z_loss) {
     return shifted_loss(logits, labels, spec.head.loss);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "simulator/losses/cut_cross_entropy.hpp"
 #include "simulator/losses/fused_heads.hpp"
 #include "simulator/losses/log_probabilities.hpp"
 #include "simulator/losses/preference.hpp"
@@ -70,6 +71,10 @@ Tensor compute_loss(const Job& job, Predictor& policy, Predictor* reference, Bat
       },
       [&](const CheckpointedLoss& loss) {
         batch.head = checkpointed_head(loss);
+        return policy.forward(batch).loss;
+      },
+      [&](CutCrossEntropy loss) {
+        batch.head = cut_cross_entropy(loss);
         return policy.forward(batch).loss;
       },
       [&](const PreferenceLoss& loss) { return compute_preference_loss(loss, job, policy, reference, batch); },

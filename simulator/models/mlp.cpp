@@ -22,6 +22,7 @@ GatedMlp::GatedMlp(Module& parent, const std::string& name, const ModuleNames& n
 
 Tensor GatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {
   return call(x, [&](const Tensor& input) {
+    if (fused) return fused(input);
     const Linear& gate = *gate_;
     const Linear& down = *down_;
     if (gating_ == Gating::fused) {

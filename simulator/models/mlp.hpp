@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "simulator/models/layer_parts.hpp"
 #include "simulator/models/layers.hpp"
 
@@ -16,6 +18,8 @@ class GatedMlp final : public FeedForward {
   GatedMlp(Module& parent, const std::string& name, const ModuleNames& names, Count width, Count inner_width,
            bool has_bias, Gating gating);
   Tensor operator()(const Tensor& x, Collected* collected) const override;
+
+  std::function<Tensor(const Tensor& x)> fused;  // Runs in place of its layers, if set.
 
  private:
   Linear* gate_ = nullptr;  // and up, where they are one

@@ -82,7 +82,7 @@ Tensor SelfAttention::operator()(const Tensor& hidden, const LayerInputs& inputs
     if (!is_inline) variables = {};
     output = joined_heads(output);
     if (spec_.gates_output) output = mul({output, sigmoid(kept)});
-    return (*o_proj_)(output);
+    return fused_output ? fused_output(output) : (*o_proj_)(output);
   });
 }
 
@@ -98,15 +98,20 @@ Heads SelfAttention::project(const Tensor& hidden, Tensor& kept) const {
             : std::vector{slice(kept, -1, width), slice(kept, -1, kv_width), slice(kept, -1, kv_width)};
     return {as_heads(parts[0], q_norm_), as_heads(parts[1], k_norm_), as_heads(parts[2], nullptr)};
   }
-  Tensor query = (*q_proj_)(hidden);
+  std::array<Tensor, 3> fused;
+  if (fused_projections) fused = fused_projections(hidden);
+  const auto projected = [&](std::size_t i, const Linear* layer) {
+    return fused[i] ? std::move(fused[i]) : (*layer)(hidden);
+  };
+  Tensor query = projected(0, q_proj_);
   if (spec_.gates_output) {
     const Shape pairs{query.size(0), query.size(1), spec_.heads, 2 * spec_.head_dim};
     const std::vector<Tensor> halves = split(reshape(query, pairs), -1, {spec_.head_dim, spec_.head_dim});
     kept = reshape(halves[1], query.shape().with(-1, width));
     query = halves[0];
   }
-  return {as_heads(std::move(query), q_norm_), as_heads((*k_proj_)(hidden), k_norm_),
-          as_heads((*v_proj_)(hidden), nullptr)};
+  return {as_heads(std::move(query), q_norm_), as_heads(projected(1, k_proj_), k_norm_),
+          as_heads(projected(2, v_proj_), nullptr)};
 }
 
 Tensor SelfAttention::as_heads(Operand states, const Norm* norm) const {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <functional>
+
 #include "model_specs/families/model.hpp"
 #include "simulator/models/attend.hpp"
 #include "simulator/models/layers.hpp"
@@ -12,6 +15,10 @@ class SelfAttention final : public TokenMixer {
  public:
   SelfAttention(Module& parent, const ModelSpec& model, const AttentionSpec& spec, NormKind norm, Attention kind);
   Tensor operator()(const Tensor& hidden, const LayerInputs& inputs, Tensor& weights) const override;
+
+  // These run in place of the projections, if set.
+  std::function<std::array<Tensor, 3>(const Tensor& hidden)> fused_projections;
+  std::function<Tensor(const Tensor& heads)> fused_output;
 
  private:
   Heads project(const Tensor& hidden, Tensor& kept) const;

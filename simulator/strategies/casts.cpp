@@ -11,6 +11,8 @@ bool is_part(Cast::Of part, const Parameter& parameter, const CausalLm& model) {
   const std::string& name = parameter.name;
   switch (part) {
     case Cast::Of::all: return true;
+    case Cast::Of::all_but_embeddings_and_head:
+      return !is_part(Cast::Of::embeddings, parameter, model) && !is_part(Cast::Of::head, parameter, model);
     case Cast::Of::norms: return mentions_any(name, {"norm"});
     case Cast::Of::embeddings: return name.starts_with(model.embed_tokens->name());
     case Cast::Of::head:

@@ -99,8 +99,8 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
     model_.tower->input_requires_grad = habits->input_requires_grad && job.tuning != Tuning::none;
     model_.embeds_ahead = habits->runs_ahead;
   }
-  model_.embed_tokens->output_requires_grad =
-      peft_asks_for_gradients || (job.checkpoints && job.recipe.backward_reaches_embeddings);
+  model_.embed_tokens->output_requires_grad = peft_asks_for_gradients || job.recipe.embeddings_require_gradients ||
+                                              (job.checkpoints && job.recipe.backward_reaches_embeddings);
   if (std::holds_alternative<SequenceValues>(job.recipe.loss)) value_head_ = model_.make<ValueHead>(spec.hidden_size);
   model_.borrows_late = spec.liger.loss || fuses_head(job.recipe.loss);
   if (model_.borrows_late) model_.borrow_parameter(*model_.lm_head->own_parameters().front());

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <cctype>
+#include <regex>
 #include <set>
 
 #include "simulator/strategies/lora.hpp"
+#include "simulator/strategies/lora_kernels.hpp"
 #include "simulator/strategies/megatron/adapters.hpp"
 #include "support/text.hpp"
 
@@ -104,11 +106,28 @@ std::set<Module*> copied_modules(const CausalLm& model, const Lora& lora) {
   return copied;
 }
 
+// PEFT's tuners/tuners_utils.py, check_target_module_exists, matches a pattern against whole names.
+Names names_that_match(const CausalLm& model, const std::string& pattern) try {
+  constexpr std::size_t kLongestPattern = 1000;
+  if (pattern.size() > kLongestPattern) throw SettingError(Setting::lora_targets, "past the limit of 1,000 characters");
+  const std::regex expression(pattern);
+  Names names;
+  for (const Module* module : model.modules()) {
+    if (std::regex_match(module->name(), expression)) names.push_back(module->name());
+  }
+  if (names.empty()) throw SettingError(Setting::lora_targets, "this pattern matches no module's whole name");
+  return names;
+} catch (const std::regex_error&) {
+  throw SettingError(Setting::lora_targets, "not a regular expression that memplan reads; list the modules instead");
+}
+
 // A target is the end of a name, or any part of it in a vision-language model.
 std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const std::set<Module*>& copied,
                                     const Trainer& trainer) {
   const ModelSpec& spec = model.spec();
-  const Names targets = job.lora.targets.empty() ? linear_names(model, job) : job.lora.targets;
+  const Names targets = !job.lora.pattern.empty()  ? names_that_match(model, job.lora.pattern)
+                        : job.lora.targets.empty() ? linear_names(model, job)
+                                                   : job.lora.targets;
   const auto fail = [&](const std::string& cause) {
     throw SettingError(Setting::lora_targets, fmt::format("{}: {}; {}, or some of {}", fmt::join(targets, ","), cause,
                                                           trainer.advice(Advice::on_all_linear_layers),
@@ -181,6 +200,7 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
   }
   for (Linear* layer : adapted) add_lora(*layer, job.lora, job.recipe.adapters_drop_out);
   if (job.megatron()) add_megatron_adapters(model, job);
+  use_lora_kernels(model, job.lora);
 }
 
 }  // namespace memplan

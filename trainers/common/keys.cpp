@@ -52,8 +52,7 @@ KeyTable::KeyTable(const std::vector<std::string>& sections, const std::string& 
   add(kCommon);
   if (own_folder.empty()) return;
   add(trainers_table(own_folder + "/keys.tsv"));
-  if (std::ranges::count(sections, "train") == 0) return;
-  add_arguments("common/arguments.tsv");
+  if (std::ranges::count(sections, "train") > 0) add_arguments("common/arguments.tsv");
   add_arguments(own_folder + "/arguments.tsv");
 }
 

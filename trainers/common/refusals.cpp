@@ -9,10 +9,11 @@
 namespace memplan {
 namespace {
 
-void refuse_for_deepspeed(const Fields& train, const Job& job, const DeepSpeed& config) {
+void refuse_for_deepspeed(const Fields& train, const Scenario& scenario, const DeepSpeed& config) {
+  const Job& job = scenario.job;
   const bool steps_on_host = bool{config.optimizer_offload};
   if (steps_on_host && !config.forces_cpu_adam && !config.names_optimizer && !is_torch_adamw(job.optimizer)) {
-    train.fail("optim", "only AdamW is modelled on offloaded state");
+    train.fail(scenario.key_of(Setting::optimizer), "only AdamW is modelled on offloaded state");
   }
   if (config.names_optimizer && job.reference == Reference::copy) {
     train.fail("deepspeed", "its optimizer section would be applied to the reference model too; remove the section");
@@ -25,9 +26,10 @@ void refuse_for_deepspeed(const Fields& train, const Job& job, const DeepSpeed& 
 
 void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& fsdp) {
   const Job& job = scenario.job;
-  const bool is_torchs = is_torch_adamw(job.optimizer) || job.optimizer == OptimizerKind::sgd;
+  const bool is_torchs =
+      is_torch_adamw(job.optimizer) || is_torchao(job.optimizer) || job.optimizer == OptimizerKind::sgd;
   if (!is_torchs && (fsdp.version == 2 || job.tuning != Tuning::lora || job.optimizer == OptimizerKind::adafactor)) {
-    train.fail("optim", "this optimizer is not modelled on FSDP's shards");
+    train.fail(scenario.key_of(Setting::optimizer), "this optimizer is not modelled on FSDP's shards");
   }
   const bool is_by_size = fsdp.wrapping == Fsdp::Wrapping::by_size;
   if (reenters_outer_unit(job) && (is_by_size || fsdp.group == 1)) {
@@ -70,10 +72,10 @@ void refuse_flash_attention(const Fields& train, const char* key, const Device& 
 void refuse_for_back_end(const Fields& train, const Scenario& scenario) {
   const Job& job = scenario.job;
   if (scenario.cluster.device.platform == Platform::ascend && is_bitsandbytes(job.optimizer)) {
-    train.fail("optim", "bitsandbytes' optimizers on Ascend are not modelled");
+    train.fail(scenario.key_of(Setting::optimizer), "bitsandbytes' optimizers on Ascend are not modelled");
   }
   if (job.fsdp()) refuse_for_fsdp(train, scenario, *job.fsdp());
-  if (job.deepspeed()) refuse_for_deepspeed(train, job, *job.deepspeed());
+  if (job.deepspeed()) refuse_for_deepspeed(train, scenario, *job.deepspeed());
 }
 
 }  // namespace memplan

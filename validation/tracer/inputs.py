@@ -19,6 +19,9 @@ def quantize(model: Any, settings: Any) -> Any:
     weights = {name: parameter.data for name, parameter in model.named_parameters()}
     quantizer.preprocess_model(model, device_map={"": "cuda"})
     for name, weight in weights.items():
+        if quantizer.param_needs_quantization(model, name) and transformers.__version__ < "5":
+            quantizer.create_quantized_param(model, weight, name, "cuda")
+            continue
         if quantizer.param_needs_quantization(model, name):
             loaded = quantizer.get_quantize_ops().convert({name: [weight.cuda()]}, full_layer_name=name, model=model)[
                 name
@@ -73,11 +76,13 @@ def build_without_weights() -> None:
         loading = transformers.modeling_utils.set_quantized_state if quantization else contextlib.nullcontext
         with home.no_init_weights(), loading():
             model = cls._from_config(
-                config, torch_dtype=dtype, attn_implementation=config._attn_implementation_internal
+                config,
+                torch_dtype=dtype,
+                attn_implementation=kwargs.get("attn_implementation") or config._attn_implementation_internal,
             )
         model.tie_weights()
         model.eval()
-        load_weights(model, "cuda" if device_map and not quantization else None)
+        load_weights(model, "cuda" if device_map not in (None, "cpu") and not quantization else None)
         return quantize(model, quantization) if quantization else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)

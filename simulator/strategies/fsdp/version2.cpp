@@ -33,7 +33,7 @@ class Fsdp2 final : public FsdpEngine {
 
  public:
   Fsdp2(const TunedModel& model, const Job& job, const Fsdp& config, Count ranks)
-      : FsdpEngine(model, job, config, ranks, false), groups_(units_.size()) {
+      : FsdpEngine(model, job, config, ranks, config.wraps_adapters && model.has_adapters()), groups_(units_.size()) {
     const Fsdp2Widens widens = job.half_precision ? runtime().behaviour.fsdp2_widens : Fsdp2Widens::nothing;
     const bool widens_all = widens == Fsdp2Widens::all_weights && model.all().front()->tensor.dtype() != DType::fp32;
     const bool comes_from_host = job.recipe.loads_on_host && !config.fills_from_rank0;
