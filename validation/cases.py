@@ -92,6 +92,11 @@ def sees_images(config: dict[str, Any]) -> bool:
     return "vision_config" in config and config["model_type"].startswith("qwen")
 
 
+def asks_for_flash_attention(train: dict[str, Any]) -> bool:
+    names = ("fa2", "flash_attention_2", "flash_attn")
+    return bool(train.get("flash_attention")) or any(value in names for value in train.values())
+
+
 def is_trl(case: Case) -> bool:
     return case.get("trainer") == "trl"
 

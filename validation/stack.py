@@ -5,10 +5,11 @@ import json
 import os
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from validation.cases import ESTIMATES, ROOT, Case, accelerate_options, read_table, write_job
+from validation.cases import ESTIMATES, ROOT, Case, accelerate_options, asks_for_flash_attention, read_table, write_job
 from validation.trainers import name_of, trainer_named, trainer_of
 
 PREFIX = Path(os.environ.get("MEMPLAN_STACK", Path.home() / ".cache" / "memplan-stack"))
@@ -64,19 +65,62 @@ def trainer_options(case: Case) -> list[str]:
     return ["--runner", trainer_of(case).TRACER, "--command", case.get("command", "")]
 
 
-def run_module(module: str, arguments: list[Any], case: Case, log: Path) -> None:
-    overlays = overlays_for(case)
+def environment_of(overlays: tuple[Path, ...]) -> dict[str, str]:
     if not all(path.exists() for path in (PYTHON, *overlays)):
         raise StackError(f"no stack at {PYTHON}: validation/setup.sh installs it")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *overlays]))}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *overlays])), "PYTHONUNBUFFERED": "1"}
+
+
+def raise_last_error(log: Path) -> NoReturn:
+    lines = log.read_text(errors="replace").strip().splitlines() or ["it ended without a message"]
+    errors = [line for line in lines if "Error" in line or ": error: " in line]
+    raise StackError((errors or lines)[-1][:300])
+
+
+def run_module(module: str, arguments: list[Any], case: Case, log: Path) -> None:
+    environment = environment_of(tuple(overlays_for(case)))
     with log.open("w") as output:
         run = subprocess.run(
             [PYTHON, "-m", module, *map(str, arguments)], env=environment, stdout=output, stderr=output
         )
     if run.returncode != 0:
-        lines = log.read_text(errors="replace").strip().splitlines() or [f"exit status {run.returncode}"]
-        errors = [line for line in lines if "Error" in line or ": error: " in line]
-        raise StackError((errors or lines)[-1][:300])
+        raise_last_error(log)
+
+
+class Server(NamedTuple):
+    process: "subprocess.Popen[str]"
+
+    def __del__(self) -> None:
+        self.process.communicate()  # It ends once its input is closed.
+
+
+def server_key(case: Case) -> tuple[tuple[Path, ...], bool]:
+    """Jobs with the same key can be forked from one process."""
+    return tuple(overlays_for(case)), asks_for_flash_attention(case["train"])
+
+
+@functools.lru_cache(maxsize=2 * WORKERS)
+def server_of(thread: int, overlays: tuple[Path, ...], uses_flash: bool) -> Server:
+    command = [str(PYTHON), "-m", "validation.tracer.server", *["--flash"] * uses_flash]
+    pipe = subprocess.PIPE
+    server = subprocess.Popen(
+        command, env=environment_of(overlays), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+    )
+    return Server(server)
+
+
+def fork_module(module: str, arguments: list[Any], case: Case, log: Path) -> None:
+    """The same as `run_module`, for the modules that run on the hollow device."""
+    server = server_of(threading.get_ident(), *server_key(case))
+    process = server.process
+    assert process.stdin and process.stdout
+    print(json.dumps([module, [*map(str, arguments)], str(log)]), file=process.stdin, flush=True)
+    status = process.stdout.readline()
+    if not status:
+        server_of.cache_clear()
+        raise StackError("the stack's libraries cannot be imported; `python -m validation.tracer.server` shows why")
+    if int(status) != 0:
+        raise_last_error(log)
 
 
 def read_lines(folders: list[Path], case: Case, log: Path) -> list[dict[str, Any]]:
@@ -91,7 +135,7 @@ def trace_config(config: Path, case: Case, folder: Path, *options: Any) -> dict[
     arguments = [config, "--devices", case["devices"], "--lengths", *lengths, "--image", case.get("image", 0)]
     arguments += ["--trace", folder / "trace.tsv", "--out", folder / "traced.json", *options]
     arguments += accelerate_options(case, folder) + trainer_options(case)
-    run_module("validation.tracer", arguments, case, folder / "log.txt")
+    fork_module("validation.tracer", arguments, case, folder / "log.txt")
     return dict(json.loads((folder / "traced.json").read_text()))
 
 
@@ -101,7 +145,7 @@ def trace(case: Case, folder: Path) -> dict[str, Any]:
 
 def parse_plan(folder: Path, case: Case, log: Path) -> None:
     """Raises StackError if the trainer's or DeepSpeed's parser refuses the plan."""
-    run_module("validation.tracer.parsers", [folder, case["devices"], *trainer_options(case)], case, log)
+    fork_module("validation.tracer.parsers", [folder, case["devices"], *trainer_options(case)], case, log)
 
 
 def record_estimates() -> None:

@@ -75,6 +75,7 @@ def try_job(case: Case, folder: Path, parses_plan: bool) -> Outcome:
 
 def run(cases: list[Case], folder: Path, record: Path | None, parses_plans: bool = True) -> bool:
     count = len(cases)
+    cases = sorted(cases, key=stack.server_key)
     with ThreadPoolExecutor(stack.WORKERS) as pool:
         outcomes = list(pool.map(lambda case: try_job(case, folder / case["id"], parses_plans), cases))
     errors = [outcome.error for outcome in outcomes if outcome.error is not None]

@@ -11,12 +11,12 @@ from validation.tracer import hollow_cuda  # isort: skip
 
 import yaml
 
+from validation.cases import asks_for_flash_attention
 from validation.events import read_events, summarize
 from validation.launch_script import FIRST_NODE
 from validation.tracer import interface, kernels
 
 CARDS_OF_NODE = 8
-FLASH_ATTENTION = ("fa2", "flash_attention_2", "flash_attn")
 
 
 def launched_words(script: Path, devices: int) -> list[str]:
@@ -48,7 +48,7 @@ def main() -> None:
     options = parser.parse_args()
 
     args = yaml.safe_load(options.config.read_text())
-    kernels.skip_kernels(args.get("flash_attention") or any(value in FLASH_ATTENTION for value in args.values()))
+    kernels.skip_kernels(asks_for_flash_attention(args))
     runner = interface.runner_of(options)
     from validation.tracer import chat, launch, training
 
