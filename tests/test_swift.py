@@ -51,28 +51,46 @@ def test_full_tuning_keeps_the_checkpoints_dtype(memplan):
     assert report["tensors"]["resident_bytes"] == pytest.approx(3 * 2 * QWEN_PARAMETERS, rel=0.001)
 
 
-@pytest.mark.parametrize(("release", "key", "verdict"), [
-    ("3.12.1", "train_type", "fits"), ("3.12.1", "tuner_type", "fits"), ("4.6.0", "tuner_type", "fits"), ("4.6.0", "train_type", "crash"),
-])
+@pytest.mark.parametrize(
+    ("release", "key", "verdict"),
+    [
+        ("3.12.1", "train_type", "fits"),
+        ("3.12.1", "tuner_type", "fits"),
+        ("4.6.0", "tuner_type", "fits"),
+        ("4.6.0", "train_type", "crash"),
+    ],
+)
 def test_the_old_name_of_tuner_type_is_read_and_stops_a_new_release(memplan, release, key, verdict):
     report = memplan.json("check", *small(memplan, f"{key}=full"), *A100, "--stack", f"ms-swift={release}")
     assert (report["job"]["tuning"], report["verdict"]) == ("full", verdict)
 
 
-@pytest.mark.parametrize(("keys", "release", "evaluates"), [
-    ([], "4.6.0", False), ([], "3.5.3", True), (["split_dataset_ratio=0.01"], "4.6.0", True),
-    (["val_dataset=eval.jsonl"], "4.6.0", True), (["val_dataset=eval.jsonl", "save_strategy=no"], "4.6.0", False),
-    (["eval_strategy=steps"], "4.6.0", False),
-])
+@pytest.mark.parametrize(
+    ("keys", "release", "evaluates"),
+    [
+        ([], "4.6.0", False),
+        ([], "3.5.3", True),
+        (["split_dataset_ratio=0.01"], "4.6.0", True),
+        (["val_dataset=eval.jsonl"], "4.6.0", True),
+        (["val_dataset=eval.jsonl", "save_strategy=no"], "4.6.0", False),
+        (["eval_strategy=steps"], "4.6.0", False),
+    ],
+)
 def test_it_evaluates_as_it_saves_if_there_is_data(memplan, keys, release, evaluates):
     report = memplan.json("check", *small(memplan, *keys), *A100, "--stack", f"ms-swift={release}")
     assert bool(report["tensors"]["phase_peak_bytes"].get("eval")) == evaluates
 
 
-@pytest.mark.parametrize(("variables", "ranks"), [
-    ("", 1), ("CUDA_VISIBLE_DEVICES=3", 1), ("NPROC_PER_NODE=4", 4), ("NPROC_PER_NODE=2 CUDA_VISIBLE_DEVICES=4,5", 2),
-    ("NNODES=2 NODE_RANK=0 NPROC_PER_NODE=8", 16),
-])
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        ("", 1),
+        ("CUDA_VISIBLE_DEVICES=3", 1),
+        ("NPROC_PER_NODE=4", 4),
+        ("NPROC_PER_NODE=2 CUDA_VISIBLE_DEVICES=4,5", 2),
+        ("NNODES=2 NODE_RANK=0 NPROC_PER_NODE=8", 16),
+    ],
+)
 def test_the_variables_count_the_ranks(memplan, variables, ranks):
     line = f"{variables} swift sft --model {write_model(memplan)} --max_length 256"
     assert check(memplan, line)["devices"] == ranks
@@ -85,32 +103,51 @@ def test_a_configs_own_variables_count_the_ranks_too(memplan):
     assert check(memplan, "NPROC_PER_NODE=2 swift sft job.yaml")["devices"] == 2
 
 
-@pytest.mark.parametrize("variables", ["CUDA_VISIBLE_DEVICES=0,1", "NPROC_PER_NODE=2 ASCEND_RT_VISIBLE_DEVICES=0,1,2,3"])
+@pytest.mark.parametrize(
+    "variables", ["CUDA_VISIBLE_DEVICES=0,1", "NPROC_PER_NODE=2 ASCEND_RT_VISIBLE_DEVICES=0,1,2,3"]
+)
 def test_spare_devices_mean_a_device_map(memplan, variables):
     assert "device_map" in memplan.error("check", *A100, "--", f"{variables} swift sft --model Qwen3-8B")
 
 
-@pytest.mark.parametrize(("flags", "named"), [
-    ("sft --tuner_type adalora", "tuner_type"), ("sft --packing true", "attn_impl: flash_attn"),
-    ("sft --task_type embedding", "task_type"), ("sft --use_galore true", "GaLore"),
-    ("sft --quant_method hqq --quant_bits 4", "quant_method"), ("sft --quant_method bnb", "quant_bits"),
-    ("sft --tuner_type full --quant_method bnb --quant_bits 4", "only through adapters"),
-    ("sft --quant_method bnb --quant_bits 4 --deepspeed zero3", "bnb_4bit_quant_storage"),
-    ("sft --target_modules q_proj,v_proj", "one name"), ("sft --fp16 true", "torch_dtype: float16"),
-    ("sft --tuner_type full --torch_dtype float16", "unscale"), ("sft --beta 0.1", "swift rlhf"),
-    ("sft --sequence_parallel_size 2", "do not divide"), ("sft --max_lenght 8", "max_length"),
-    ("rlhf --rlhf_type grpo", "rlhf_type"), ("rlhf --ref_model Qwen3-4B", "tuner_type: full"),
-    ("infer", "only `swift sft`"),
-])
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("sft --tuner_type adalora", "tuner_type"),
+        ("sft --packing true", "attn_impl: flash_attn"),
+        ("sft --task_type embedding", "task_type"),
+        ("sft --use_galore true", "GaLore"),
+        ("sft --quant_method hqq --quant_bits 4", "quant_method"),
+        ("sft --quant_method bnb", "quant_bits"),
+        ("sft --tuner_type full --quant_method bnb --quant_bits 4", "only through adapters"),
+        ("sft --quant_method bnb --quant_bits 4 --deepspeed zero3", "bnb_4bit_quant_storage"),
+        ("sft --target_modules q_proj,v_proj", "one name"),
+        ("sft --fp16 true", "torch_dtype: float16"),
+        ("sft --tuner_type full --torch_dtype float16", "unscale"),
+        ("sft --beta 0.1", "swift rlhf"),
+        ("sft --sequence_parallel_size 2", "do not divide"),
+        ("sft --lora_ranks 8", "lora_rank"),
+        ("rlhf --rlhf_type grpo", "rlhf_type"),
+        ("rlhf --ref_model Qwen3-4B", "tuner_type: full"),
+        ("infer", "only `swift sft`"),
+    ],
+)
 def test_what_is_not_modelled_or_does_not_run_is_refused_by_name(memplan, flags, named):
     assert named in memplan.error("check", *A100, "--", f"swift {flags} --model Qwen3-8B")
+
+
+def test_kto_needs_its_accumulation_spelled_out(memplan):
+    job = [*small(memplan, "rlhf_type=kto"), *A100]
+    assert "kto_accumulation_missing" in warning_ids(memplan.json("check", *job))
+    assert memplan.json("check", *job, "gradient_accumulation_steps=16")["verdict"] == "fits"
 
 
 def test_a_stock_name_is_the_packaged_deepspeed_config(memplan):
     zero = {"stage": 2, "overlap_comm": False, "reduce_bucket_size": 2e8, "contiguous_gradients": True}
     memplan.write("ds.json", {"bf16": {"enabled": "auto"}, "zero_optimization": zero})
     stock, own = (
-        memplan.json("check", QWEN, "tuner_type=full", f"deepspeed={name}", *EIGHT_A100, *SHORT) for name in ("zero2", "ds.json")
+        memplan.json("check", QWEN, "tuner_type=full", f"deepspeed={name}", *EIGHT_A100, *SHORT)
+        for name in ("zero2", "ds.json")
     )
     assert stock["tensors"] == own["tensors"]
 
@@ -126,7 +163,15 @@ def test_a_saved_adapter_decides_the_rank(memplan):
     assert report["parameters"]["trainable"] == 36 * 32 * (4096 + 4096)
 
 
-@pytest.mark.parametrize("limit", [["--env", "MAX_PIXELS=200704"], ["--env", "IMAGE_MAX_TOKEN_NUM=256"], ["max_pixels=200704"], ['model_kwargs={"max_pixels": 200704}']])
+@pytest.mark.parametrize(
+    "limit",
+    [
+        ["--env", "MAX_PIXELS=200704"],
+        ["--env", "IMAGE_MAX_TOKEN_NUM=256"],
+        ["max_pixels=200704"],
+        ['model_kwargs={"max_pixels": 200704}'],
+    ],
+)
 def test_each_limit_on_pixels_shrinks_a_picture(memplan, limit):
     job = ["model=Qwen2.5-VL-3B", "tuner_type=lora", "max_length=2048", "--tokens", 2048, *A100]
     shrunk = memplan.json("check", *job, *limit, "--image-size", 1120)
@@ -138,7 +183,9 @@ def test_the_npu_kernels_come_with_3_11_and_can_be_turned_off(memplan):
     def forward(release, *keys):
         job = ["model=Qwen3-0.6B", "max_length=2048", "gradient_checkpointing=false", "attn_impl=sdpa", *keys]
         stack = f"ms-swift={release},transformers=4.57.1"
-        return memplan.json("check", *job, "--device", "ascend-910b2", "--stack", stack)["tensors"]["phase_peak_bytes"]["forward"]
+        return memplan.json("check", *job, "--device", "ascend-910b2", "--stack", stack)["tensors"]["phase_peak_bytes"][
+            "forward"
+        ]
 
     assert forward("4.6.0") == forward("3.11.3") < forward("3.10.3") == forward("4.6.0", "enable_npu_model_patch=false")
 
@@ -149,16 +196,29 @@ def plan(memplan, *arguments):
 
 
 def test_a_plan_starts_swift_with_its_config(memplan):
-    best, folder = plan(memplan, QWEN, "tuner_type=full", "max_length=2048", "dataset=a", "--device", "a100-40gb", "--devices", 8)
+    best, folder = plan(
+        memplan, *small(memplan, "tuner_type=full", "deepspeed=zero2", "dataset=a"), *A100, "--devices", 8
+    )
     assert command_of(folder / "launch.sh")[:3] == ["swift", "sft", str(folder / "train.yaml")]
     assert "ms-swift==4.6.0" in (folder / "requirements.txt").read_text().split()
-    again = memplan.json("check", folder / "launch.sh", "--device", "a100-40gb")
+    again = memplan.json("check", folder / "launch.sh", *A100)
     assert (again["devices"], again["peak"]) == (8, best["report"]["peak"])
 
 
 def test_a_plan_for_an_old_release_has_flags_under_their_old_names(memplan):
     system = "It's $(date) `now`"
-    memplan.write("job.yaml", yaml.safe_dump({"model": write_model(memplan), "tuner_type": "full", "max_length": 256, "system": system, "dataset": ["a", "b#5"]}))
+    memplan.write(
+        "job.yaml",
+        yaml.safe_dump(
+            {
+                "model": write_model(memplan),
+                "tuner_type": "full",
+                "max_length": 256,
+                "system": system,
+                "dataset": ["a", "b#5"],
+            }
+        ),
+    )
     _, folder = plan(memplan, "job.yaml", *A100, "--stack", "ms-swift=3.6.4")
     words = shlex.join(command_of(folder / "launch.sh"))
     for flag in (["--train_type", "full"], ["--system", system], ["--dataset", "a", "b#5"]):
@@ -184,6 +244,12 @@ def test_explore_writes_a_starter_for_each_method(memplan):
 def test_samples_are_dealt_to_the_ranks_in_turn(memplan):
     # Row 9 is the fifth of rank 1, and so in its third batch of two. The Trainer's own loader would give it to rank 0.
     memplan.write("lengths.txt", "".join(f"{30000 if row == 9 else 16}\n" for row in range(16)))
-    job = [QWEN, "max_length=32768", "per_device_train_batch_size=2", "gradient_accumulation_steps=1", "train_dataloader_shuffle=false"]
+    job = [
+        QWEN,
+        "max_length=32768",
+        "per_device_train_batch_size=2",
+        "gradient_accumulation_steps=1",
+        "train_dataloader_shuffle=false",
+    ]
     report = memplan.json("check", *job, *A100, "--devices", 2, "--lengths", "lengths.txt")
     assert {key: report["oom"][key] for key in ("step", "rank", "sample")} == {"step": 3, "rank": 1, "sample": 9}

@@ -13,6 +13,7 @@ FAMILIES = [
     *["qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl"],
 ]
 STOCK_DEEPSPEED = ["zero0", "zero1", "zero2", "zero2", "zero2", "zero3", "zero3", "zero2_offload", "zero3_offload"]
+NOT_FOR_CLASSIFIERS = ("packing", "padding_free", "use_liger_kernel", "fsdp", "modules_to_save")
 
 
 def some_of(draw: random.Random, choices: dict[str, list[Any]]) -> dict[str, Any]:
@@ -136,6 +137,12 @@ def draw_swift_job(seed: int, number: int) -> Case:
     draw_back_end(draw, case)
     train |= draw_precision(draw, case)
     case["tokens"] = draw_batches(draw, case)
+    is_plain = case["command"] == "sft" and config["model_type"] in DENSE
+    if is_plain and train.keys().isdisjoint(NOT_FOR_CLASSIFIERS) and draw.random() < 0.3:
+        train |= {"task_type": "seq_cls", "num_labels": draw.choice([2, 20])}
+    elif is_plain and case["devices"] > 1 and "use_logits_to_keep" not in train and draw.random() < 0.4:
+        train["sequence_parallel_size"] = 2  # These models have an even number of key-value heads, so it is Ulysses.
+        train |= draw.choice([{}, {"model_kwargs": {"celoss_parallel_size": 256}}])
     if "vision_config" in config and draw.random() < 0.75:
         case["image"] = 2 * config["vision_config"]["patch_size"] * draw.randint(8, 22)
     return case

@@ -65,6 +65,7 @@ DType loaded_dtype(const Sources& sources) {
 }
 
 Count default_accumulation(const Sources& sources) {
+  if (!Release(sources.stack).accumulates_by_default()) return 1;
   const Count batch = Fields(sources.train).count("per_device_train_batch_size", 1, {1, kLargestBatch});
   return ceil_div(kUsualGlobalBatch, batch * sources.hardware.ranks);
 }

@@ -175,6 +175,8 @@ Recipe recipe_for(const Sources& sources, const Scenario& scenario) {
       // model/utils.py, get_default_device_map.
       .loads_on_host = job.fsdp() != nullptr,
       .casts_after_adapters = casts_of_adapters(sources, scenario),
+      // utils/transformers_utils.py, get_n_params_grads.
+      .gathers_to_count = true,
       .keeps_kv_cache = !release.turns_cache_off(),
       .marks_experts_as_leaves = release.marks_experts_as_leaves() && marks_as_leaf(scenario.model),
       // rlhf_trainers/rlhf_mixin.py, __init__, calls `disable_dropout_in_model`.

@@ -18,7 +18,8 @@ struct Release {
 
   // cli/main.py, parse_yaml_args. From 3.10 to 4.0 it takes `--config`, and before that only flags.
   bool takes_config_first() const { return since({4, 1}); }
-  bool takes_config_flag() const { return since({3, 10}) && !takes_config_first(); }
+  // trainers/arguments.py: by default it accumulates up to a global batch of 16, where it had not accumulated.
+  bool accumulates_by_default() const { return since({3, 2}); }
   // arguments/base_args/data_args.py: `split_dataset_ratio` was 0.01 by default.
   bool splits_by_default() const { return !since({3, 6}); }
   // config/zero*.json.

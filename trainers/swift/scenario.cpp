@@ -58,6 +58,14 @@ void add_hazards(const Sources& written, Scenario& scenario) {
   const Release release(written.stack);
   add_start_hazards(written, train_keys(), scenario);
   add_back_end_hazards(written, scenario.job.tuning == Tuning::lora, scenario);
+  // pipelines/train/kto.py, prepare_kto_dataset, multiplies by the value before the default has been filled in.
+  if (scenario.job.is<Kto>() && release.accumulates_by_default() &&
+      !Fields(written.train).has("gradient_accumulation_steps") &&
+      Fields(written.train).text("loss_type").find("apo_zero_unpaired") == std::string::npos) {
+    scenario.hazards.push_back(
+        {kKtoAccumulation,
+         "for KTO, ms-swift stops with a TypeError unless gradient_accumulation_steps is set; set it"});
+  }
   // template/templates/qwen.py, Qwen3_5Template._post_encode.
   if (scenario.model.vision && scenario.model.delta_rule() != nullptr && scenario.job.is_padding_free &&
       !written.stack.is_at_least("transformers", {5, 9})) {

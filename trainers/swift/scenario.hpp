@@ -5,6 +5,8 @@
 
 namespace memplan::swift {
 
+inline constexpr const char* kKtoAccumulation = "kto_accumulation_missing";  // a hazard
+
 // What the documents mean to ms-swift.
 Scenario read_scenario(const Sources& written);
 

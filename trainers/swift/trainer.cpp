@@ -50,7 +50,7 @@ class Swift final : public BaseTrainer {
     if (settings.cutoff) sources.train.erase("packing_length");  // It would be a second cutoff.
     if (settings.drops_quantization) sources.train.erase("quant_method");
     // The default would change with the devices, and the planner takes it to stay.
-    if (settings.devices) spell_out_accumulation(sources);
+    if (settings.devices || settings.mended_hazard == kKtoAccumulation) spell_out_accumulation(sources);
     return TransformersTrainer::apply(std::move(sources), settings);
   }
 

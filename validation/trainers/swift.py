@@ -15,7 +15,11 @@ draw_job = draw_swift_job
 
 def own_keys(case: Case, folder: Path) -> dict[str, Any]:
     """The tracer makes the dataset up. Its name gives the side of each sample's picture, or 0 for none."""
-    return {"model": str(folder / "model"), "dataset": f"pixels-{case.get('image', 0)}", "output_dir": str(folder / "saves")}
+    return {
+        "model": str(folder / "model"),
+        "dataset": f"pixels-{case.get('image', 0)}",
+        "output_dir": str(folder / "saves"),
+    }
 
 
 def job_arguments(case: Case, config: Path) -> list[str]:
