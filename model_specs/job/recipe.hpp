@@ -69,6 +69,7 @@ struct Recipe {
   std::vector<Cast> casts_after_adapters;
   bool freezes_reference = true;  // If not, autocast keeps its copies of a reference model's fp32 weights too.
   bool fsdp_shards_reference = true;
+  bool gathers_to_count = false;  // Under ZeRO-3 it gathers each parameter in turn, before the engine is built.
   bool embeddings_require_gradients = false;  // Their output does, with or without checkpointing.
 
   // Gradient checkpointing.

@@ -35,6 +35,7 @@ class TunedModel {
   void cast_trainable(DType dtype) const;
 
   const CausalLm& module() const { return model_; }
+  const Recipe& recipe() const { return job_.recipe; }
   const Parameters& base() const { return base_; }
   const Parameters& all() const { return all_; }
   const Parameters& trainable() const { return trainable_; }

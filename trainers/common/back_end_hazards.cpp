@@ -58,7 +58,9 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
   }
   // transformers' trainer.py, Trainer.create_accelerator_and_postprocess.
   if (job.checkpoints && fsdp.checkpoints != Fsdp::Checkpoints::none) {
-    scenario.hazards.push_back({kTwice, fmt::format("the Trainer refuses {} together with FSDP's own activation_checkpointing; turn one off", scenario.key_of(Setting::checkpointing))});
+    scenario.hazards.push_back(
+        {kTwice, fmt::format("the Trainer refuses {} together with FSDP's own activation_checkpointing; turn one off",
+                             scenario.key_of(Setting::checkpointing))});
   }
   // torch/optim/adam.py, _fused_adam, does not take the shape of ShardedGradScaler's `found_inf`.
   if (fsdp.version == 1 && job.half_precision == DType::fp16 && job.optimizer == OptimizerKind::fused_adamw) {
@@ -136,6 +138,7 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
 // A reward model's loss does not come from the head, and Liger's fused loss reads the head's weight past its adapter.
 bool trains_unused_head(const Scenario& scenario) {
   const Job& job = scenario.job;
+  if (scenario.model.head.labels > 0) return false;
   const auto names_head = [&](const std::vector<std::string>& names) {
     return std::ranges::count(names, scenario.model.names.head) > 0;
   };
@@ -170,7 +173,7 @@ const char* unused_part(const Scenario& scenario) {
 }
 
 bool needs_search(const Scenario& scenario) {
-  return scenario.job.is<RewardModelling>() || unused_part(scenario) != nullptr;
+  return std::holds_alternative<SequenceValues>(scenario.job.recipe.loss) || unused_part(scenario) != nullptr;
 }
 
 // torch/csrc/distributed/c10d/reducer.cpp, ensure_prior_reduction_finished and checkAndRaiseMarkedTwiceError.

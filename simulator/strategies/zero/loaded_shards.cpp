@@ -45,6 +45,8 @@ void LoadedShards::load_partitioned(const TunedModel& model, DType dtype) {
     visit(loaded);
   }
   model.load_adapters();
+  if (!model.recipe().gathers_to_count) return;
+  for (Parameter* parameter : model.base()) visit({parameter});
 }
 
 // A weight is made in the checkpoint's dtype, and then cast.
