@@ -8,15 +8,37 @@
 #include "trainers/common/fsdp.hpp"
 
 namespace memplan {
+namespace {
+
+// transformers' integrations/liger.py, apply_liger_kernel, hands the section to Liger as its arguments.
+void leave_out_liger_kernels(const Fields& train, LigerParts& liger) {
+  constexpr const char* kKey = "liger_kernel_config";
+  if (!train.flag("use_liger_kernel") || !train.is_active(kKey)) return;
+  const Document section = train.is_section(kKey) ? train.section_as_document(kKey)
+                                                  : Document::parse_json(train.text(kKey), train.describe(kKey));
+  const Fields wanted(section);
+  if (wanted.flag("cross_entropy") || !wanted.flag("fused_linear_cross_entropy", true)) {
+    train.fail(kKey, "Liger is modelled only with its fused linear cross-entropy");
+  }
+  liger.rotary &= wanted.flag("rope", true);
+  liger.tower_rotary &= wanted.flag("rope", true);
+  liger.norms &= wanted.flag("rms_norm", true);
+  liger.layer_norms &= wanted.flag("layer_norm", true);
+  liger.mlp &= wanted.flag("swiglu", true) && wanted.flag("geglu", true);
+}
+
+}  // namespace
 
 Scenario scenario_of(const Sources& sources) {
-  return {.trainer = sources.trainer,
-          .config = sources.train.source(),
-          .model = *sources.model,
-          .cluster = sources.hardware,
-          .stack = sources.stack,
-          .tokens = sources.tokens,
-          .warnings = sources.warnings};
+  Scenario scenario{.trainer = sources.trainer,
+                    .config = sources.train.source(),
+                    .model = *sources.model,
+                    .cluster = sources.hardware,
+                    .stack = sources.stack,
+                    .tokens = sources.tokens,
+                    .warnings = sources.warnings};
+  leave_out_liger_kernels(Fields(sources.train), scenario.stack.behaviour.liger);
+  return scenario;
 }
 
 void read_deepspeed_or_fsdp(const Sources& sources, Scenario& scenario) {

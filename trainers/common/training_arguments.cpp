@@ -67,9 +67,6 @@ std::optional<bool> asks_for_reentry(const Fields& train) {
 
 void read_loop(const Sources& sources, Job& job) {
   const Fields train(sources.train);
-  if (train.flag("use_liger_kernel") && train.is_active("liger_kernel_config")) {
-    train.fail("liger_kernel_config", "choosing among Liger's kernels is not modelled");
-  }
   if (train.is_active("use_cache")) {
     train.fail("use_cache", "a KV cache in training is not modelled");
   }
