@@ -149,7 +149,7 @@ class TrainingLoop {
   bool micro_step(const Batch& batch, bool ends_step) {
     Runtime& state = runtime();
     enter_pass(Phase::forward);
-    const std::shared_ptr<SavedTensorHooks> offload = make_activation_offload(job_, model_);
+    std::shared_ptr<SavedTensorHooks> offload = make_activation_offload(job_, model_, last_offloaded_node_);
     const Scoped hooks(state.saved_tensor_hooks, offload.get());
     Tensor loss = compute_loss(job_, *engine_, reference_.get(), batch);
     end_pass();
@@ -157,6 +157,8 @@ class TrainingLoop {
     if (job_.empty_cache_steps > 0) state.record(Event::Kind::empty_cache);
     enter_pass(Phase::backward);
     engine_->backward(loss, ends_step);
+    state.saved_tensor_hooks = nullptr;
+    offload.reset();
     end_pass();
     enter_pass(Phase::optimizer_step);
     if (!job_.deepspeed()) loss = {};  // DeepSpeed steps inside the call to backward, while the graph is still held
@@ -188,6 +190,7 @@ class TrainingLoop {
   std::optional<TunedModel> reference_model_;
   std::unique_ptr<Predictor> reference_;
   std::unique_ptr<Engine> engine_;
+  Ref<Node> last_offloaded_node_;
   std::vector<Batch> batches_;
   Tensor other_batches_;
   Tensor next_batch_;

@@ -14,9 +14,10 @@ namespace {
 
 class Offloader final : public SavedTensorHooks, public std::enable_shared_from_this<Offloader> {
  public:
-  Offloader(const Job& job, const ActivationOffload& config, ModuleId head)
+  Offloader(const Job& job, const ActivationOffload& config, ModuleId head, Ref<Node>& last_node)
       : config_(config),
         head_(head),
+        last_node_(last_node),
         // It notes the weights' addresses before DeepSpeed or FSDP moves them.
         spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {}
 
@@ -39,7 +40,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
 
   void forget(const Node& node) override { sent_.erase(node.packed_as); }
 
-  void before_node() override { running_.emplace_back(); }
+  void before_node(Node& node) override { running_.push_back({&node}); }
 
   // A node that got something back lets go of what earlier nodes got, once it has run.
   void after_node() override {
@@ -62,6 +63,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
   };
 
   struct Running {
+    Node* node = nullptr;
     bool has_unpacked = false;
     Count earlier = 0;  // tensors had been brought back
   };
@@ -98,6 +100,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
     // The backward pass of a reentrant checkpoint is another graph, whose nodes let go of nothing.
     if (Running& node = running_.back(); !std::exchange(node.has_unpacked, true) && running_.size() == 1) {
       node.earlier = returns_;
+      if (config_.uses_stream) last_node_ = Ref(node.node);
     }
     if (recent_.contains(sent.id)) return recent_.at(sent.id);
     const Scoped stream(runtime().stream, config_.uses_stream ? Stream::offload : runtime().stream);
@@ -109,6 +112,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
 
   const ActivationOffload& config_;
   ModuleId head_;
+  Ref<Node>& last_node_;
   bool spares_weights_;
   std::size_t next_node_ = 0;
   Count last_id_ = 0;
@@ -127,9 +131,10 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
 
 }  // namespace
 
-std::shared_ptr<SavedTensorHooks> make_activation_offload(const Job& job, const TunedModel& model) {
+std::shared_ptr<SavedTensorHooks> make_activation_offload(const Job& job, const TunedModel& model,
+                                                          Ref<Node>& last_node) {
   if (!job.activation_offload) return nullptr;
-  return std::make_shared<Offloader>(job, *job.activation_offload, model.module().lm_head->id());
+  return std::make_shared<Offloader>(job, *job.activation_offload, model.module().lm_head->id(), last_node);
 }
 
 }  // namespace memplan

@@ -157,7 +157,7 @@ void backward(const Tensor& output, const Tensor& grad) {
     Node* node = ready.back();
     ready.pop_back();
     state.scope = node->scope;
-    if (hooks != nullptr) hooks->before_node();
+    if (hooks != nullptr) hooks->before_node(*node);
     const bool is_packed = node->packed_by != nullptr;
     if (is_packed) std::exchange(node->packed_by, nullptr)->unpack(*node);
     if (state.observer != nullptr) state.observer->before_backward(*node);

@@ -28,7 +28,7 @@ class SavedTensorHooks {
   virtual void unpack(Node& node) = 0;
   virtual void forget(const Node& node) = 0;  // It ends without having run.
   // Around each node of a backward pass that begins while these hooks are set.
-  virtual void before_node() {}
+  virtual void before_node(Node& /*node*/) {}
   virtual void after_node() {}
 };
 
