@@ -56,6 +56,12 @@ def test_no_run_that_ran_out_as_its_settings_say_is_called_safe():
     assert found["fits"] == 0
 
 
+def test_pytorchs_peaks_under_trl_are_within_3_percent():
+    runs = [run for run in real_runs.all_runs() if run.case.get("trainer") == "trl" and "published" in run.case]
+    assert len(runs) > 25
+    assert [run.case["id"] for run in runs if abs(run.errors()["allocated_bytes"]) > 0.03] == []
+
+
 def test_the_drivers_figure_follows_published_runs_of_varying_lengths():
     runs = real_runs.runs_of_varying_lengths()
     assert len(runs) == 8
