@@ -12,6 +12,7 @@ FAMILIES = ["llama", "llama", "llama", "qwen2", "qwen3", "qwen3", "mistral", "ge
 CUT_CROSS_ENTROPY = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
 LIGER = "axolotl.integrations.liger.LigerPlugin"
 LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel")
+REWARD_MODEL = {"reward_model": True, "model_type": "AutoModelForSequenceClassification", "num_labels": 1}
 Keys = dict[str, Any]
 
 
@@ -96,12 +97,31 @@ def draw_back_end(draw: random.Random, case: Case) -> None:
     kind = "plain" if "load_in_8bit" in train else draw.choice(kinds)
     case["devices"] = draw.choice([1, 1, 2, 8] if kind == "plain" else [2, 4, 8])
     case["deepspeed"] = draw_deepspeed(draw) if kind == "deepspeed" else None
+    if case["deepspeed"] and draw.random() < 0.6:
+        case["deepspeed_sections"] = {"bf16": {"enabled": True}, "fp16": {"enabled": False}}
     if kind == "fsdp":
         train |= draw_fsdp(draw, train)
+    # The tracer skips torchao's compiled step, so it is drawn where the tensors that train are small.
     optimizers = [None, "adamw_torch"]
     if kind == "plain":
-        optimizers += ["adamw_bnb_8bit"] + ["adamw_torch_8bit", "adamw_torch_4bit"] * ("adapter" in train)
+        optimizers += ["adamw_bnb_8bit"] + ["adamw_torch_8bit", "adamw_torch_4bit"] * (train.get("lora_r", 128) < 128)
     train |= some_of(draw, {"optimizer": optimizers})
+
+
+def steer_round_crashes(case: Case, is_newest: bool) -> None:
+    train = case["train"]
+    if train.get("rl") == "kto":
+        train["micro_batch_size"] = 2  # KTO pairs each prompt with another's answer.
+    if "rl" in train and not is_newest:
+        train |= dict.fromkeys(LORA_KERNELS, False)  # Axolotl refuses them.
+    if case["deepspeed"] and case["deepspeed"]["stage"] == 3:
+        train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]
+        if "adapter" in train and train.get("gradient_checkpointing") and not is_newest:
+            train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}
+    if "fsdp_config" in train and "load_in_4bit" in train and not is_newest:
+        # Its patch for 4-bit weights rewrites the source of FSDP 2 in an older PyTorch than the tracer's.
+        train["adapter"] = "lora"
+        del train["load_in_4bit"]
 
 
 def draw_axolotl_job(seed: int, number: int) -> Case:
@@ -118,12 +138,11 @@ def draw_axolotl_job(seed: int, number: int) -> Case:
         train["attn_implementation"] = kernel
     objectives: list[Keys] = [{"rl": "dpo"}] * 2 + [
         {"rl": "kto", "remove_unused_columns": False},
-        {"reward_model": True},
+        REWARD_MODEL,
     ]
     train |= draw.choice(objectives) if draw.random() < 0.25 else draw_kernels(draw)
     case["train"] = train | draw_checkpointing(draw, case["stack"] == newest)
     case["train"] |= draw_batches(draw, case)
-    if train.get("rl") == "kto":
-        case["train"]["micro_batch_size"] = 2  # KTO pairs each prompt with another's answer.
     draw_back_end(draw, case)
+    steer_round_crashes(case, case["stack"] == newest)
     return case

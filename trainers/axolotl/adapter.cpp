@@ -66,7 +66,12 @@ bool turns_kernels_on(const Sources& sources) {
 // monkeypatch/lora_kernels.py, apply_lora_kernel_patches.
 LoraKernels read_kernels(const Sources& sources, const Lora& lora) {
   const Fields train(sources.train);
-  if (train.is_active("rl") || (!since(sources, {0, 16}) && (lora.dropout > 0 || lora.is_dora))) return {};
+  for (const char* key : kLoraKernelKeys) {
+    if (train.is_active("rl") && train.flag(key) && !since(sources, {0, 21})) {
+      train.fail(key, "before 0.21, Axolotl stops at its LoRA kernels under rl");
+    }
+  }
+  if (!since(sources, {0, 16}) && (lora.dropout > 0 || lora.is_dora)) return {};
   const bool are_on = turns_kernels_on(sources);
   const LoraKernels kernels{.mlp = train.flag("lora_mlp_kernel", are_on),
                             .qkv = train.flag("lora_qkv_kernel", are_on),

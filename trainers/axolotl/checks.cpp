@@ -21,10 +21,13 @@ void refuse_other_model(const Sources& sources) {
     train.fail("base_model_config", "another model's config is not modelled");
   }
   const std::string loader = train.text("model_type", "AutoModelForCausalLM");
-  const bool is_usual = train.flag("reward_model")
-                            ? !train.has("model_type") || loader.ends_with("SequenceClassification")
-                        : sources.model->vision ? loader.starts_with("Auto") || loader.ends_with("Generation")
-                                                : loader.ends_with("ForCausalLM");
+  const bool scores = train.flag("reward_model");
+  if (scores && !train.has("model_type") && !since(sources, {0, 16})) {
+    train.fail("model_type", "missing; before 0.16, a reward model needs AutoModelForSequenceClassification");
+  }
+  const bool generates = sources.model->vision ? loader.starts_with("Auto") || loader.ends_with("Generation")
+                                               : loader.ends_with("ForCausalLM");
+  const bool is_usual = scores ? !train.has("model_type") || loader.ends_with("SequenceClassification") : generates;
   if (!is_usual) train.fail("model_type", "loading the model as this class is not modelled");
   const Fields changes = train.section("model_config");
   for (const std::string& key : changes.keys()) {
@@ -59,6 +62,9 @@ void refuse_for_fsdp(const Sources& sources, const Scenario& scenario) {
   const Fields train(sources.train);
   const Job& job = scenario.job;
   const Quantization& weights = scenario.model.quantization;
+  if (job.tuning == Tuning::lora && job.is<RewardModelling>()) {
+    train.fail("reward_model", "not modelled with an adapter under FSDP");
+  }
   if (job.lora.is_dora || !job.lora.whole_modules.empty()) {
     train.fail(job.lora.is_dora ? "peft_use_dora" : "lora_modules_to_save", "not modelled under FSDP");
   }
@@ -115,6 +121,9 @@ void refuse_inputs(const Sources& sources) {
     train.fail("flash_attention", "from 0.17 on, Axolotl refuses it beside attn_implementation; keep one");
   }
   if (train.is_active("rl") && train.flag("sample_packing")) train.fail("sample_packing", "Axolotl refuses it with rl");
+  if (train.text("rl") == "kto" && train.count("micro_batch_size", 1) == 1) {
+    train.fail("micro_batch_size", "KTO pairs each prompt with another's answer, so it needs 2 or more");
+  }
   if (std::ranges::count(train.list("dpo_loss_type"), "sft") > 0) train.fail("dpo_loss_type", "sft is not modelled");
 }
 
@@ -156,6 +165,13 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
                                             "stops; set lora_qkv_kernel and lora_o_kernel to false",
                                             scenario.model.family->type),
                                 severity});
+  }
+  // cut_cross_entropy/cce.py, LinearCrossEntropyFunction.backward, releases a head that ZeRO-3 still holds.
+  if (scenario.job.zero_stage() == 3 && std::holds_alternative<CutCrossEntropy>(scenario.job.recipe.loss)) {
+    scenario.hazards.push_back({"zero3_cut_cross_entropy",
+                                "some versions of Cut Cross-Entropy fail in the first backward pass under ZeRO-3; "
+                                "Liger's fused loss and FSDP 2 do not",
+                                Severity::doubt});
   }
   if (Fields(sources.train).flag("use_kernels") && scenario.model.experts()) {
     scenario.hazards.push_back(

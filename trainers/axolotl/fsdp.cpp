@@ -120,7 +120,8 @@ void apply_own_fsdp(const Sources& sources, Scenario& scenario) {
   read_mesh(sources, fsdp);
   if (!since(sources, {0, 10})) return;
   scenario.stack.behaviour.fsdp2_widens = Fsdp2Widens::nothing;
-  if (fsdp.checkpoints != Fsdp::Checkpoints::none) fsdp.checkpoints = Fsdp::Checkpoints::layers;
+  // It checkpoints each layer, around whatever accelerate has checkpointed by then.
+  if (fsdp.checkpoints == Fsdp::Checkpoints::parts_of_layers) fsdp.checkpoints = Fsdp::Checkpoints::layers_and_parts;
   fsdp.wraps_adapters = !since(sources, {0, 21});
 }
 

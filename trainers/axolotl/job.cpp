@@ -28,17 +28,6 @@ Objective read_objective(const Fields& train) {
   return train.is_active("pretraining_dataset") ? Objective(Pretraining()) : Supervised();
 }
 
-// utils/config/__init__.py, resolve_dtype.
-std::optional<DType> read_mixed_precision(const Sources& sources) {
-  const Fields train(sources.train);
-  const Device& device = sources.hardware.device;
-  const bool is_auto = train.is_auto("bf16") || (!train.mentions("bf16") && since(sources, {0, 5}));
-  const bool asks_for_bf16 = train.flag("bfloat16") || (!is_auto && train.flag("bf16"));
-  if (asks_for_bf16 && !device.has_bf16) train.fail("bf16", device.name + " has no bfloat16; set bf16: auto");
-  if (asks_for_bf16 || (is_auto && device.has_bf16 && !train.flag("fp16"))) return DType::bf16;
-  return train.flag("fp16", is_auto && !train.flag("float16")) ? std::optional(DType::fp16) : std::nullopt;
-}
-
 // All releases of FlashAttention make the same tensors. Only those from the Hub take attention sinks.
 Attention read_attention(const Sources& sources) {
   const Fields train(sources.train);
@@ -139,8 +128,7 @@ void read_batches(const Sources& sources, Job& job) {
     train.fail("eval_sequence_len", "evaluating on longer samples than those that train is not modelled");
   }
   // core/trainers/base.py, _create_multipack_sampler, once gave packed evaluation the training's batch size.
-  const bool follows_training = job.packs && train.flag("eval_sample_packing", true) && !since(sources, {0, 21}) &&
-                                job.attention == Attention::flash;
+  const bool follows_training = job.packs && train.flag("eval_sample_packing", true) && !since(sources, {0, 21});
   job.eval_batch = follows_training ? job.batch : train.count("eval_batch_size", job.batch, kBatch);
 }
 
@@ -186,6 +174,17 @@ std::string named_attention(const Fields& train) {
   if (train.has("attn_implementation")) return train.text("attn_implementation");
   if (train.flag("flash_attention")) return "flash_attention_2";
   return train.flag("sdp_attention") ? "sdpa" : train.flag("eager_attention") ? "eager" : "";
+}
+
+// utils/config/__init__.py, resolve_dtype.
+std::optional<DType> read_mixed_precision(const Sources& sources) {
+  const Fields train(sources.train);
+  const Device& device = sources.hardware.device;
+  const bool is_auto = train.is_auto("bf16") || (!train.mentions("bf16") && since(sources, {0, 5}));
+  const bool asks_for_bf16 = train.flag("bfloat16") || (!is_auto && train.flag("bf16"));
+  if (asks_for_bf16 && !device.has_bf16) train.fail("bf16", device.name + " has no bfloat16; set bf16: auto");
+  if (asks_for_bf16 || (is_auto && device.has_bf16 && !train.flag("fp16"))) return DType::bf16;
+  return train.flag("fp16", is_auto && !train.flag("float16")) ? std::optional(DType::fp16) : std::nullopt;
 }
 
 DType loaded_dtype(const Sources& sources) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "model_specs/job/job.hpp"
@@ -11,6 +12,8 @@ namespace memplan::axolotl {
 
 // All but the back end and the recipe.
 Job read_job(const Sources& sources, Warnings& warnings);
+
+std::optional<DType> read_mixed_precision(const Sources& sources);
 
 // That the weights are loaded as.
 DType loaded_dtype(const Sources& sources);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "trainers/axolotl/adapter.hpp"
 #include "trainers/axolotl/config.hpp"
@@ -11,6 +12,14 @@
 
 namespace memplan::axolotl {
 namespace {
+
+// loaders/model.py, ModelLoader._prepare_model_for_quantization.
+bool prepares_quantized(const Sources& sources, const Job& job) {
+  const Fields train(sources.train);
+  const bool is_skipped =
+      job.zero_stage() == 3 || (job.fsdp() && (job.fsdp()->fills_from_rank0 || train.flag("load_in_4bit")));
+  return job.tuning == Tuning::lora && (train.flag("load_in_4bit") || train.flag("load_in_8bit")) && !is_skipped;
+}
 
 // loaders/model.py, ModelLoader._configure_embedding_dtypes. Routers, and all else that PEFT's preparation widens, are
 // never cast back.
@@ -34,11 +43,7 @@ std::vector<Cast> casts_of(const Sources& sources, const Scenario& scenario) {
     if (widens_embeddings) cast({embeddings, head}, DType::fp32);
     cast({norms, routers}, DType::fp32);
   }
-  const bool skips_preparation =
-      is_sharded_qlora || job.zero_stage() == 3 || (job.fsdp() && job.fsdp()->fills_from_rank0);
-  if (adapts && (train.flag("load_in_4bit") || train.flag("load_in_8bit")) && !skips_preparation) {
-    cast({spares_embeddings ? all_but_embeddings_and_head : all}, DType::fp32);
-  }
+  if (prepares_quantized(sources, job)) cast({spares_embeddings ? all_but_embeddings_and_head : all}, DType::fp32);
   if (casts_back) cast({embeddings, norms, head}, scenario.model.dtype);
   return casts;
 }
@@ -66,13 +71,15 @@ bool attends_by_sample(const Sources& sources, const Scenario& scenario) {
 }
 
 // integrations/liger/plugin.py, LigerPlugin.pre_model_load. The Hub's kernel for RMSNorm is Liger's too.
-LigerParts liger_parts(const Sources& sources) {
+LigerParts liger_parts(const Sources& sources, const LoraKernels& kernels) {
   const Fields train(sources.train);
   LigerParts parts = sources.stack.behaviour.liger;
   const auto keep_if = [&](bool& part, const char* key) { part = part && train.flag(key); };
   const bool rotates_by_default = sources.model->vision && has_plugin(train, kLigerPlugin) && since(sources, {0, 17});
   parts.rotary &= train.flag("liger_rope", rotates_by_default);
   parts.tower_rotary &= parts.rotary;
+  // monkeypatch/lora_kernels.py, patch_self_attn_lora, has by then bound the attention to transformers' own rotation.
+  parts.rotary &= !kernels.qkv && !kernels.output;
   parts.norms &= train.flag("liger_rms_norm") || train.flag("use_kernels");
   keep_if(parts.layer_norms, "liger_layer_norm");
   keep_if(parts.mlp, "liger_glu_activation");
@@ -81,15 +88,31 @@ LigerParts liger_parts(const Sources& sources) {
   return parts;
 }
 
-void apply_loading(const Sources& sources, ModelSpec& model) {
+void apply_loading(const Sources& sources, const Job& job, ModelSpec& model) {
   const Fields train(sources.train);
   model.dtype = loaded_dtype(sources);
   model.quantization = read_quantization(sources, model.dtype);
-  model.liger = liger_parts(sources);
+  model.liger = liger_parts(sources, job.lora.kernels);
   if (train.flag("chunked_cross_entropy") && model.head.loss == LossKind::standard) model.head.loss = LossKind::chunked;
   // loaders/model.py, ModelLoader._resize_token_embeddings. The tokenizer is taken to fill the embedding's rows.
   model.vocabulary += std::ssize(train.list("tokens"));
   if (train.flag("resize_token_embeddings_to_32x")) model.vocabulary = round_up(model.vocabulary, 32);
+}
+
+// loaders/model.py, _configure_zero3_memory_efficient_loading, builds the model while the config still says `auto`,
+// which DeepSpeed reads as off.
+void apply_zero3_loading(const Sources& sources, Scenario& scenario) {
+  auto* zero = std::get_if<DeepSpeed>(&scenario.job.parallelism);
+  if (zero == nullptr || zero->stage < 3 || !scenario.job.half_precision || scenario.model.quantization.packs()) return;
+  if (zero->parameter_offload && scenario.job.tuning == Tuning::full) return;  // Offloading narrows all that trains.
+  const char* name = scenario.job.half_precision == DType::bf16 ? "bf16" : "fp16";
+  zero->builds_in_fp32 = Fields(sources.deepspeed.value()).section(name).is_auto("enabled") &&
+                         sources.stack.is_at_least("deepspeed", {0, 17});
+  if (!zero->builds_in_fp32) return;
+  scenario.warnings.push_back(
+      {"weights_in_float32", fmt::format("under Axolotl, ZeRO-3 keeps the weights and computes in float32 unless its "
+                                         "config has {}.enabled: true, as zero3_bf16.json does",
+                                         name)});
 }
 
 // core/trainers/dpo/ and trl.py leave the losses to TRL's trainers. loaders/utils.py, check_model_config, turns the KV
@@ -99,6 +122,7 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   Recipe& recipe = job.recipe;
   const Version trl = pinned_trl(sources);
   recipe.adapters_drop_out = false;
+  job.lora.dropout = job.lora.is_dora ? job.lora.dropout : 0;
   scenario.model.liger.loss = scenario.model.liger.cross_entropy = false;
   if (job.is<RewardModelling>()) {
     give_score_head(scenario.model);
@@ -112,6 +136,12 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   recipe.freezes_reference = false;
   recipe.reference_bypasses_ddp = true;
   if (job.reference == Reference::copy) scenario.reference = scenario.model;
+  if (job.tuning == Tuning::full) return;
+  // TRL adds these adapters, after Axolotl's own casts. core/builders/rl.py then narrows all weights for FSDP.
+  const std::vector<Cast> own = std::exchange(recipe.casts_before_adapters, {});
+  prepare_like_trl(trl, scenario.model.quantization, job);
+  recipe.casts_before_adapters.insert(recipe.casts_before_adapters.begin(), own.begin(), own.end());
+  if (job.fsdp()) recipe.casts_after_adapters.push_back({Cast::Of::all, scenario.model.dtype});
 }
 
 }  // namespace
@@ -124,7 +154,7 @@ bool uses_cut_cross_entropy(const Sources& sources) {
 void apply_recipe(const Sources& sources, Scenario& scenario) {
   const Fields train(sources.train);
   Job& job = scenario.job;
-  apply_loading(sources, scenario.model);
+  apply_loading(sources, job, scenario.model);
   const bool cuts_loss = uses_cut_cross_entropy(sources) && is_language_modelling(job.objective);
   // core/trainers/base.py, _get_dataloader, drops the mask of packed rows, unless they come from a stream.
   const bool drops_mask = since(sources, {0, 11}) && !job.is<Pretraining>() && !train.flag("streaming");
@@ -148,6 +178,9 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
       .masks_packed_rows = job.attention != Attention::flash && !is_unmasked,
       .loss = cuts_loss ? Loss(CutCrossEntropy{train.flag("cut_cross_entropy_accum_c_fp32")}) : ModelLoss(),
   };
+  apply_zero3_loading(sources, scenario);
+  // PEFT's preparation turns reentrant checkpoints on, and under offloading the Trainer does not set them again.
+  if (job.activation_offload && prepares_quantized(sources, job)) job.checkpointing = Checkpointing::reentrant;
   if (!is_language_modelling(job.objective)) follow_trl(sources, scenario);
 }
 

@@ -40,6 +40,13 @@ void add_liger(Sources& sources) {
   for (const char* key : {"liger_rope", "liger_rms_norm", "liger_glu_activation"}) fill_in(sources, key, true);
 }
 
+// With `auto`, ZeRO-3 would build the model in fp32.
+void name_precision(Sources& sources) {
+  const std::optional<DType> precision = read_mixed_precision(sources);
+  sources.deepspeed->set("bf16.enabled", precision == DType::bf16);
+  sources.deepspeed->set("fp16.enabled", precision == DType::fp16);
+}
+
 class Axolotl final : public TransformersTrainer {
  public:
   std::string id() const override { return "axolotl"; }
@@ -84,6 +91,7 @@ class Axolotl final : public TransformersTrainer {
       for (const char* key : {"lora_qkv_kernel", "lora_o_kernel"}) sources.train.set(key, false);
     }
     if (settings.adds_liger) add_liger(sources);
+    if (settings.sharding && settings.sharding->stage == 3 && sources.deepspeed) name_precision(sources);
     if (settings.batch) sources.train.erase("batch_size");
     if (settings.drops_quantization) {
       sources.train.erase("load_in_8bit");

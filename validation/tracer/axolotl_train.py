@@ -78,22 +78,19 @@ def samples_of(args: dict[str, Any], tokens: int) -> list[dict[str, Any]]:
 
 def write_dataset(path: Path, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
     path.write_text("".join(json.dumps(sample) + "\n" for sample in samples))
-    source: dict[str, Any] = {"path": str(path), "ds_type": "json", "split": "train"}
-    if "prompt" in samples[0]:
-        source["type"] = {f"field_{name}": name for name in samples[0]}
-        source["type"] |= {f"{name}_format": f"{{{name}}}" for name in samples[0] if name != "label"}
-    return [source]
+    return [{"path": str(path), "ds_type": "json", "split": "train"}]
 
 
-def leave_pairs_to_trl() -> None:
-    """Axolotl's formats for a reward model need a chat template. TRL's trainer tokenizes plain text to the same ids."""
+def leave_preferences_to_trl() -> None:
+    """Axolotl's formats for these need a chat template. TRL's trainers tokenize plain text to as many tokens."""
 
-    def prepare(config: Any, *args: object, **kwargs: object) -> tuple[Any, ...]:
+    def read_splits(config: Any, *args: object, **kwargs: object) -> list[Any]:
         sources = (config.datasets, config.test_datasets)
-        splits = [source and datasets.Dataset.from_json(source[0]["path"]) for source in sources]
-        return *splits, config.max_steps, []
+        return [source and datasets.Dataset.from_json(source[0]["path"]) for source in sources]
 
-    vars(importlib.import_module("axolotl.common.datasets"))["prepare_datasets"] = prepare
+    module = vars(importlib.import_module("axolotl.common.datasets"))
+    module["prepare_preference_datasets"] = read_splits
+    module["prepare_datasets"] = lambda config, *args, **kwargs: (*read_splits(config), config.max_steps, [])
 
 
 def with_data(args: dict[str, Any], devices: int, tokens: int, folder: Path) -> dict[str, Any]:
@@ -152,8 +149,8 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
     stand_in_for_tokenizer()
     preprocess_in_this_process()
     stand_in_for_other_ranks()
-    if args.get("reward_model"):
-        leave_pairs_to_trl()
+    if args.get("rl") or args.get("reward_model"):
+        leave_preferences_to_trl()
     if args.get("optimizer") in ("adamw_torch_8bit", "adamw_torch_4bit"):
         skip_compiled_optimizer()
     transformers.trainer.DEFAULT_CALLBACKS.append(training.StopAfterSteps(mark, needs_flash=False))
