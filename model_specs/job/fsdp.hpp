@@ -9,7 +9,7 @@ struct Fsdp {
   enum class Wrapping { none, by_layer, by_size };
   enum class Prefetch { none, before_gradients, after_gradients };
   // Its own checkpointing, which is not reentrant. Older accelerate has FSDP 2 wrap each module of a layer instead.
-  enum class Checkpoints { none, layers, parts_of_layers };
+  enum class Checkpoints { none, layers, parts_of_layers, layers_and_parts };
 
   int version = 1;
   Count group = 1;         // the ranks that share one copy of the model

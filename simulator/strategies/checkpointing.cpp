@@ -30,6 +30,7 @@ Tensor reentrant(const Block::Forward& forward, const Tensor& hidden, const Tens
   Tensor output = run_with_grad(false, forward, hidden, mask);
   const auto recompute = [forward, dtype = runtime().autocast](const Node& node, const Tensor& grad) {
     const Tensor input = detached(node.saved[0]);
+    input.set_requires_grad(node.needs(0));  // even if it has come back from the host
     const Tensor input_mask = detached(node.saved[1]);
     Tensor recomputed;
     {
@@ -216,7 +217,8 @@ bool seems_to_train(const Block& block, const Job& job) {
 void enable_fsdp_checkpointing(CausalLm& model, const Fsdp& fsdp) {
   if (fsdp.checkpoints == Fsdp::Checkpoints::none) return;
   for (Block* block : model.all<Block>()) {
-    (fsdp.checkpoints == Fsdp::Checkpoints::layers ? block->wrapper : block->wrapper_of_parts) = &non_reentrant;
+    if (fsdp.checkpoints != Fsdp::Checkpoints::parts_of_layers) block->wrapper = &non_reentrant;
+    if (fsdp.checkpoints != Fsdp::Checkpoints::layers) block->wrapper_of_parts = &non_reentrant;
   }
 }
 

@@ -20,7 +20,9 @@ ShardedGradients::ShardedGradients(const TunedModel& model, const Job& job, cons
     buckets_[engine_dtype].buffer = buffer("reduce bucket", Role::communication, config.reduce_bucket, engine_dtype);
   }
   const Offload& offload = config.optimizer_offload;
-  for (const auto& [dtype, parameters] : by_dtype(model.trainable())) {
+  if (runtime().behaviour.stage3_casts_adapters) only_dtype_ = engine_dtype;
+  for (const auto& [own_dtype, parameters] : by_dtype(model.trainable())) {
+    const DType dtype = only_dtype_.value_or(own_dtype);
     Bucket& bucket = buckets_[dtype];
     // Adapters that stay in fp32 get a bucket of their own, no larger than they can fill.
     if (config.has_contiguous_gradients && dtype != engine_dtype) {
@@ -40,7 +42,7 @@ ShardedGradients::ShardedGradients(const TunedModel& model, const Job& job, cons
 // Mirrors reduce_independent_p_g_buckets_and_remove_grads and __add_grad_to_ipg_bucket.
 void ShardedGradients::add(Parameter& parameter, bool ends_step) {
   const DType dtype = parameter.tensor.dtype();
-  Bucket& bucket = buckets_.at(dtype);
+  Bucket& bucket = buckets_.at(only_dtype_.value_or(dtype));
   runtime().spend(&Work::parameter_hooks, parameter.copies());
   runtime().spend(&Work::shard_views, ranks_ * parameter.copies());
   if (bucket.waiting_numel + parameter.numel() > config_.reduce_bucket) reduce(bucket, ends_step);

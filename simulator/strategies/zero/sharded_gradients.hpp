@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "simulator/strategies/zero/shards.hpp"
 
@@ -32,6 +33,7 @@ class ShardedGradients {
   const Shards& shards_;
   Count ranks_;
   Stream stream_;
+  std::optional<DType> only_dtype_;  // in which older releases reduce and sum all gradients
   std::map<DType, Bucket> buckets_;
   Tensor staging_;
   Holding holding_{[this](References& references) {

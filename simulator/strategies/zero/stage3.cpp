@@ -12,6 +12,10 @@
 namespace memplan {
 namespace {
 
+DType dtype_of_shards(const Job& job, const DeepSpeed& config) {
+  return config.builds_in_fp32 ? DType::fp32 : job.half_precision.value_or(DType::fp32);
+}
+
 // A block of experts is a leaf if DeepSpeed lists its class, or if the trainer marks it in the model that trains.
 void unmark_leaves_unless(bool trainer_marks, const TunedModel& model) {
   if (trainer_marks || runtime().behaviour.lists_experts_as_leaves) return;
@@ -25,7 +29,7 @@ class Zero3Predictor final : public Predictor {
   Zero3Predictor(const TunedModel& model, const Job& job, const DeepSpeed& config, Count ranks)
       : model_(model),
         config_(with_defaults(config)),
-        shards_(model, config_, job.half_precision.value_or(DType::fp32), ranks),
+        shards_(model, config_, dtype_of_shards(job, config), ranks),
         coordinator_(model, config_, shards_) {
     unmark_leaves_unless(false, model);
   }
@@ -56,7 +60,7 @@ class Zero3 final : public Engine {
       : model_(model),
         job_(job),
         config_(config),
-        shards_(model, config, job.half_precision.value_or(DType::fp32), ranks),
+        shards_(model, config, dtype_of_shards(job, config), ranks),
         coordinator_(model, config, shards_),
         evaluation_coordinator_(model, config, shards_),
         optimizer_(model, job, config, shards_),
