@@ -30,6 +30,8 @@ struct VersionLimits {
   Version layers_checkpoint_themselves_since{};
   // `*ForCausalLM.forward` can be told to compute only the last tokens' logits. Most families got that at once.
   Version keeps_last_logits_since{4, 45};
+  // Unlike those above, this one takes something away: the model can no longer be loaded with SDPA.
+  Version refuses_sdpa_since = kNever;
 
   // The releases of Liger that add kernels to those in the family's Ecosystem (transformers/monkey_patch.py).
   std::optional<Version> liger_adds_norms_in;
@@ -48,6 +50,9 @@ struct Ecosystem {
   std::string_view fsdp_units;
   Version names_its_units_since{};  // in transformers
   std::string_view peft_targets;    // peft/utils/constants.py, TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+  // The PEFT that finds the family's experts even where transformers 5.5 and later no longer list it
+  // (peft/utils/transformers_weight_conversion.py, _MODEL_TO_CONVERSION_PATTERN).
+  Version peft_finds_experts_since{};
 };
 
 inline constexpr LigerParts kWholeLiger{.loss = true, .norms = true, .rotary = true, .mlp = true};

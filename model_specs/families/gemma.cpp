@@ -103,6 +103,12 @@ VisionSpec siglip(const Fields& top) {
   return tower;
 }
 
+VersionLimits without_sdpa_since(Version first) {
+  VersionLimits limits = kVersions;
+  limits.refuses_sdpa_since = first;
+  return limits;
+}
+
 }  // namespace
 
 std::vector<Family> gemma_families() {
@@ -116,7 +122,7 @@ std::vector<Family> gemma_families() {
            .first_release = {4, 42},
            .read = gemma2,
            .defaults = kGemma2Defaults,
-           .versions = kVersions,
+           .versions = without_sdpa_since({5, 21}),
            .ecosystem = {.liger = kLiger, .peft_targets = "q_proj,v_proj"}},
           {.type = "gemma3_text",
            .first_release = {4, 50},

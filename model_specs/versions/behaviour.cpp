@@ -30,10 +30,15 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
                                                                 "Qwen3MoeSparseMoeBlock"};
   const auto since = [&](const char* library, Version first) { return stack.is_at_least(library, first); };
   const auto transformers = [&](int minor) { return since("transformers", {4, minor}); };
+  // From one minor release of transformers 5 on, and before another.
+  const auto fifth = [&](int first, std::optional<int> until = std::nullopt) {
+    return since("transformers", {5, first}) && !(until && since("transformers", {5, *until}));
+  };
   const VersionLimits& family = model.family->versions;
   return {
       .fuses_adamw_by_default = transformers(54) && since("torch", {2, 8}),
       .loader_warms_up_allocator = transformers(50),
+      .warm_up_counts_shards = !fifth(20),
       .model_upcasts_logits = !since("transformers", family.keeps_16_bit_logits_since),
       .loss_shifts_logits = !transformers(49),
       .masks_are_additive = !transformers(53),
@@ -50,21 +55,40 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
                            : RotaryTablesAre::cached_by_each_layer,
       .has_sdpa = transformers(36) && since("torch", {2, 1, 1}),
       .ascend_has_sdpa = transformers(36) && since("torch", {2, 1, transformers(51) ? 0 : 1}),
+      .family_refuses_sdpa = since("transformers", family.refuses_sdpa_since),
+      .joins_rotary_axes_once = fifth(17),
+      .rotates_pairs_in_place = fifth(11),
+      .expands_latents_late = fifth(15),
       .experts = !since("transformers", {5}) ? ExpertsAre::looped_over_modules
                  : since("torch", {2, 9})    ? ExpertsAre::grouped
                                              : ExpertsAre::looped_over_slices,
       .experts_copy_tokens_twice = !since("transformers", {5, 5}),
       .experts_reuse_variables = since("transformers", {5, 3}),
-      .experts_mask_outputs = since("transformers", {5, 6}),
+      .experts_mask_outputs = fifth(6, 17),
+      .experts_mask_inputs = fifth(8, 18),
+      .experts_mask_projections = fifth(17, 18),
+      .experts_add_bias_in_place = fifth(8),
+      .experts_weigh_in_chunks = fifth(26),
+      .routers_are_never_linear = fifth(13),
+      .routers_stay_in_fp32 = fifth(24),
+      .balances_layer_by_layer = fifth(16),
       .routers_keep_logits = since("transformers", {5, 6}),
       .tower_mask = transformers(54)   ? TowerMask::none
                     : transformers(51) ? TowerMask::dense
                                        : TowerMask::dense_without_batch,
       .tower_input_requires_grad = since("transformers", {5}),
-      .counts_image_tokens_by_indexing = transformers(55),
+      .counts_image_tokens_by_indexing = transformers(55) && !fifth(12),
+      .tower_sums_positions_in_fp32 = fifth(9),
+      .holds_tower_outputs = fifth(18),
+      .returns_tower_outputs = fifth(24),
       .cache_copies_states = transformers(56),
       .gemma_embedding_scales = since("transformers", {5, 4}),
       .hybrids_have_own_cache = !since("transformers", {5, 5}),
+      .delta_net_calls_functions = fifth(15),
+      .delta_rule_solves_triangles = fifth(17),
+      .delta_rule_takes_grouped_heads = fifth(23),
+      .delta_net_splits_sequence = fifth(25),
+      .evaluation_skips_logits = fifth(15),
       .prefill_keeps_last_logits = since("transformers", family.keeps_last_logits_since),
       .embeddings_keep_fp32_state = transformers(52),
       .saving_gathers_frozen_weights = !since("transformers", {5}),
@@ -75,10 +99,11 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .trainer_announces_fsdp = !since("transformers", {5}),
       .trainer_reads_fsdp_version = since("transformers", {5}),
       .trainer_passes_strategy_as_resharding = since("transformers", {5, 4}),
-      .trainer_defaults_to_fsdp2 = since("transformers", {5, 10}),
+      .trainer_defaults_to_fsdp2 = fifth(10),
       .int8_weights_arrive_twice = since("transformers", {5}),
       .fsdp_unloads_quantized = !since("transformers", {5}),
       .layers_checkpoint_themselves = since("transformers", family.layers_checkpoint_themselves_since),
+      .checkpoints_inside_hooks = fifth(23),
       .checkpoints_reenter_by_default = !since("transformers", {5}),
       .keeps_checkpoint_dtype_by_default = since("transformers", {5}),
       .seeds_each_epoch = transformers(38),
@@ -96,9 +121,15 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .fsdp2_widens = since("accelerate", {1, 14})   ? Fsdp2Widens::what_trains
                       : since("accelerate", {1, 13}) ? Fsdp2Widens::nothing
                                                      : Fsdp2Widens::all_weights,
+      .fsdp2_widens_on_first_rank = since("accelerate", {1, 16}),
+      .fsdp2_wraps_ends = since("accelerate", {1, 14}),
       .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
-      .adapts_grouped_experts = since("peft", {0, 19}),
+      .adapts_grouped_experts = since("peft", {0, 19}) && fifth(0) &&
+                                (!fifth(5) || since("peft", model.family->ecosystem.peft_finds_experts_since)),
+      .all_linear_adapts_experts = since("peft", {0, 20}),
+      .converted_targets_stay_on_layers = since("peft", {0, 22}),
+      .adapts_experts_in_one_product = since("peft", {0, 21}),
 
       .gptq_unpacks_in_steps = !since("transformers", {4, 49}),
       .liger_sums_in_place = !since("liger-kernel", {0, 6, 2}),

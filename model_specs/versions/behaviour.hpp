@@ -15,7 +15,7 @@ enum class TowerMask { none, dense, dense_without_batch };
 enum class Fsdp2Widens { all_weights, nothing, what_trains };
 
 // What depends on a library's version, so that the simulator compares no versions itself. Each comment says what holds
-// when its field is true. The defaults are those of the default stack, and behaviour.cpp has the version boundaries.
+// when its field is true. The defaults are those of transformers 5.6, and behaviour.cpp has the version boundaries.
 // Look for a cited function in a release for which the field is true. A file of Llama or Qwen stands for every
 // family's.
 struct Behaviour {
@@ -26,6 +26,9 @@ struct Behaviour {
   // The loader allocates and frees one large tensor, whose segment the weights then share (modeling_utils.py,
   // caching_allocator_warmup).
   bool loader_warms_up_allocator = true;
+  // In a distributed job that tensor is smaller, as if tensor parallelism cut the weights (the same file,
+  // get_total_byte_count).
+  bool warm_up_counts_shards = true;
   // The model casts the logits to fp32, which frees the 16-bit copy (modeling_llama.py, LlamaForCausalLM.forward).
   bool model_upcasts_logits = false;
   // The loss copies the logits to shift them by one token. Later releases shift the labels (loss/loss_utils.py,
@@ -59,6 +62,17 @@ struct Behaviour {
   bool has_sdpa = true;
   // It can use SDPA on Ascend, where the same function later accepts torch 2.1.0 as well.
   bool ascend_has_sdpa = true;
+  // The family has no SDPA, which cannot cap its scores (modeling_gemma2.py, Gemma2PreTrainedModel._supports_sdpa).
+  bool family_refuses_sdpa = false;
+  // Positions with three axes are joined into one table once, and not in each layer (modeling_qwen2_vl.py,
+  // Qwen2VLRotaryEmbedding.recomposition_frequencies).
+  bool joins_rotary_axes_once = false;
+  // Interleaved pairs are rotated where they lie, without a reordered copy (modeling_deepseek_v3.py,
+  // apply_rotary_pos_emb_interleave).
+  bool rotates_pairs_in_place = false;
+  // Latent attention caches the narrow states, and copies the key together from them afterwards (the same file,
+  // DeepseekV3Attention.expand_kv).
+  bool expands_latents_late = false;
   // Whether the experts run in grouped products (integrations/moe.py, grouped_mm_experts_forward), in a loop over
   // slices of stacked weights (modeling_qwen2_moe.py, Qwen2MoeExperts.forward), or in a loop over separate modules (the
   // same file in 4.x, Qwen2MoeSparseMoeBlock.forward).
@@ -70,6 +84,21 @@ struct Behaviour {
   bool experts_reuse_variables = true;
   // It also blanks the rows of other ranks' experts, so backward copies their gradient.
   bool experts_mask_outputs = true;
+  // It blanks them in its input as well.
+  bool experts_mask_inputs = false;
+  // It blanks them in a copy of each projection.
+  bool experts_mask_projections = false;
+  // It adds the biases in place (the same file, _grouped_linear).
+  bool experts_add_bias_in_place = false;
+  // It puts the results back in order first, and then weighs and sums them in chunks (the same file, _weighted_sum).
+  bool experts_weigh_in_chunks = false;
+  // DeepSeek-V2's router is no linear layer either (modeling_deepseek_v2.py, DeepseekV2TopkRouter).
+  bool routers_are_never_linear = false;
+  // The routers that compute in fp32 keep their weights so (modeling_deepseek_v3.py, `_keep_in_fp32_modules_strict`).
+  bool routers_stay_in_fp32 = false;
+  // The balancing loss goes through the layers one at a time, and only counts the choices (modeling_mixtral.py,
+  // load_balancing_loss_func).
+  bool balances_layer_by_layer = false;
   // A router keeps its logits apart from their softmax, so a cast of the scores to the logits' dtype narrows them
   // (modeling_qwen3_moe.py, Qwen3MoeTopKRouter.forward).
   bool routers_keep_logits = true;
@@ -82,6 +111,14 @@ struct Behaviour {
   // To count the image tokens, the model indexes the embeddings with a mask, which makes a copy (modeling_qwen2_vl.py,
   // Qwen2VLModel.get_placeholder_mask).
   bool counts_image_tokens_by_indexing = true;
+  // The learned positions of the tower are weighted in fp32 and summed in one step (modeling_qwen3_vl.py,
+  // Qwen3VLVisionModel.forward).
+  bool tower_sums_positions_in_fp32 = false;
+  // The model holds the tower's outputs while the decoder runs, and joins the deep ones in a copy (the same file,
+  // Qwen3VLModel.forward, `mm_encoder_outputs`).
+  bool holds_tower_outputs = false;
+  // It returns them beside the logits (the same file, `image_outputs`).
+  bool returns_tower_outputs = false;
   // The KV cache copies even the first keys and values, by joining them to empty tensors (cache_utils.py,
   // DynamicLayer.update).
   bool cache_copies_states = true;
@@ -91,6 +128,18 @@ struct Behaviour {
   // Models with the gated delta rule have a cache class that makes no such copy (modeling_qwen3_next.py,
   // Qwen3NextDynamicCache.update).
   bool hybrids_have_own_cache = false;
+  // Their gated norm is plain PyTorch even with flash-linear-attention, their convolution is a function of the weight,
+  // and a lone sample's padding is blanked too (the same file, Qwen3NextGatedDeltaNet).
+  bool delta_net_calls_functions = false;
+  // The rule's fallback solves a triangular system, where it had looped over the rows (the same file,
+  // torch_chunk_gated_delta_rule).
+  bool delta_rule_solves_triangles = false;
+  // The rule gets the query and key without a copy for each value head (Qwen3NextGatedDeltaNet.forward).
+  bool delta_rule_takes_grouped_heads = false;
+  // That forward slices the rule's inputs and joins its one result, which copies the result and their gradients.
+  bool delta_net_splits_sequence = false;
+  // Liger's loss makes no logits in evaluation either (trainer.py, Trainer.prediction_step, `skip_logits`).
+  bool evaluation_skips_logits = false;
   // Generation computes logits for the prompt's last token only (generation/utils.py, GenerationMixin.generate).
   bool prefill_keeps_last_logits = true;
   // Under 8-bit AdamW, the embeddings' optimizer state stays in fp32 (trainer.py, Trainer.create_optimizer).
@@ -125,6 +174,9 @@ struct Behaviour {
   // Each layer checkpoints its own call, so FSDP 1 wraps the checkpoint and is not wrapped by it (modeling_layers.py,
   // GradientCheckpointingLayer.__call__).
   bool layers_checkpoint_themselves = true;
+  // It checkpoints only its `forward`, so the hooks of ZeRO-3 and FSDP 2 on the layer do not run again in a
+  // recomputation (the same class, __init_subclass__).
+  bool checkpoints_inside_hooks = false;
   // modeling_utils.py, PreTrainedModel.gradient_checkpointing_enable: before 5.0, `use_reentrant` defaults to true.
   bool checkpoints_reenter_by_default = false;
   // modeling_utils.py, PreTrainedModel.from_pretrained: from 5.0, no dtype means the checkpoint's, and not float32.
@@ -166,6 +218,11 @@ struct Behaviour {
   // Which weights FSDP 2 casts to fp32 under mixed precision (utils/fsdp_utils.py, fsdp2_prepare_model). One release
   // assigns the cast to its loop's variable, and so changes nothing.
   Fsdp2Widens fsdp2_widens = Fsdp2Widens::all_weights;
+  // Where only the first rank reads the weights, the others drop theirs before that cast (the same function).
+  bool fsdp2_widens_on_first_rank = false;
+  // The embeddings are a unit, and so are the final norm and the head together. The latter and the root stay gathered
+  // after the forward pass (the same function).
+  bool fsdp2_wraps_ends = false;
   // FSDP 2 keeps whole gradients until a step's last micro-batch reduces them (accelerator.py, Accelerator.no_sync).
   bool fsdp2_defers_reduction = true;
 
@@ -177,6 +234,13 @@ struct Behaviour {
   // A LoRA target such as `up_proj` also adapts the experts' stacked weights (utils/transformers_weight_conversion.py,
   // _convert_peft_config_moe).
   bool adapts_grouped_experts = false;
+  // So does `all-linear`, which then takes in the routers too (the same file, _resolve_string_target_modules).
+  bool all_linear_adapts_experts = false;
+  // Dense layers and shared experts with such a name keep their adapters (the same file, _convert_peft_config_moe).
+  bool converted_targets_stay_on_layers = false;
+  // The adapted weight comes from one product, without a tensor for the update (tuners/lora/layer.py,
+  // _LoraFactorsProxy).
+  bool adapts_experts_in_one_product = false;
 
   // GPTQ weights run on AutoGPTQ, which unpacks them with plain operators for all but the shortest samples
   // (auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py, QuantLinear.forward).

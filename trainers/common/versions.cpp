@@ -117,6 +117,16 @@ TrainerReleases::TrainerReleases(std::string library, std::vector<std::string> t
   }
 }
 
+TrainerReleases TrainerReleases::of_transformers() {
+  TrainerReleases releases;
+  releases.library = "transformers";
+  releases.traced = traced_releases(releases.library);
+  for (const Versions& row : contemporary_releases()) {
+    releases.all.push_back({row.at(releases.library), row.at(releases.library)});
+  }
+  return releases;
+}
+
 const TrainerRelease& TrainerReleases::at(const std::string& version) const {
   auto release = all.end() - 1;
   while (release != all.begin() && parse_version(release->version) > parse_version(version)) --release;
@@ -124,7 +134,7 @@ const TrainerRelease& TrainerReleases::at(const std::string& version) const {
 }
 
 std::vector<std::string> stack_libraries() {
-  std::vector<std::string> known = {"transformers", "torch"};
+  std::vector<std::string> known = {"torch"};
   for (const TransformersTrainer* trainer : trainers()) known.push_back(trainer->package());
   known.insert(known.end(), {"peft", "accelerate", "torch_npu"});
   known.insert(known.end(), kOptional.begin(), kOptional.end());
@@ -143,7 +153,7 @@ Stack read_stack(const std::string& named, const TrainerReleases& trainer, Versi
                                                 : versions_beside(trainer.library, host);
   known.insert(installed.begin(), installed.end());
   for (const TransformersTrainer* other : trainers()) {
-    if (other->package() != trainer.library) known.erase(other->package());
+    if (other->package() != trainer.library && other->package() != "transformers") known.erase(other->package());
   }
   for (const char* library : kOptional) {
     if (!installed.empty()) known.emplace(library, kNotInstalled);

@@ -27,6 +27,8 @@ struct TrainerRelease {
 struct TrainerReleases {
   // Its releases.tsv is in the folder of the library's name, unless another is given.
   TrainerReleases(std::string library, std::vector<std::string> traced, const std::string& folder = "");
+  // For a script of one's own, which has no releases but those of transformers, and accepts any library.
+  static TrainerReleases of_transformers();
 
   // The last at or before the version, or else the first.
   const TrainerRelease& at(const std::string& version) const;
@@ -34,6 +36,9 @@ struct TrainerReleases {
   std::string library;
   std::vector<std::string> traced;  // each as `major.minor`
   std::vector<TrainerRelease> all;  // oldest first
+
+ private:
+  TrainerReleases() = default;
 };
 
 // Those that --stack takes.

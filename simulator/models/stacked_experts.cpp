@@ -1,0 +1,73 @@
+#include "simulator/models/stacked_experts.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/views.hpp"
+#include "simulator/tensors/autograd.hpp"
+
+namespace memplan {
+namespace {
+
+// A chunk's products and their gradients are temporaries. Backward gathers the chunks' gradients, and joins them in
+// a copy once the rows that it had saved are gone. One chunk stands for the temporaries of all.
+Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count chunk) {
+  const DType wide = promote(rows.dtype(), weights.dtype());
+  const Shape result{rows.size(0), rows.size(2)};
+  const Tensor parts = rows.detach();
+  on_backward(parts, {rows}, {}, [](const Node& node, const Tensor&) { return like_inputs("cat", node); });
+  before_kernel({parts, weights}, {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)});
+  const Tensor pieces = empty("sum", result, rows.dtype());
+  {
+    const Tensor product = empty("mul", rows.shape().with(0, chunk), wide);
+    empty("sum", result.with(0, chunk), runtime().autocast ? DType::fp32 : wide);
+  }
+  on_backward(pieces, {parts, weights},
+              {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)},
+              [shape = rows.shape().with(0, chunk), wide](const Node& node, const Tensor&) {
+                Gradients grads = like_inputs("mul", node);
+                const std::array temporaries = {empty("to", shape, wide), empty("mul", shape, wide)};
+                return grads;
+              });
+  return clone(pieces);
+}
+
+}  // namespace
+
+// Registering a parametrization runs it once, to check the result (torch/nn/utils/parametrize.py,
+// ParametrizationList.__init__).
+WeightInUse::WeightInUse(Tensor base, const WeightAdapter* adapter) {
+  if (adapter == nullptr || runtime().adapters_are_off) {
+    weight_ = std::move(base);
+    return;
+  }
+  make_ = adapter->activate();
+  make_();
+}
+
+const Tensor& WeightInUse::get() {
+  if (!weight_ && make_) weight_ = make_();
+  return weight_;
+}
+
+// `index_copy_` saves its source, although backward needs only the shape.
+Tensor unsorted(const Tensor& copies, const Tensor& order) {
+  Tensor y = empty_like("index_copy", copies);
+  on_backward(y, {copies}, {order, copies},
+              [](const Node&, const Tensor& grad) { return Gradients{empty_like("index_select", grad)}; });
+  return y;
+}
+
+Tensor weighted_sum(const Tensor& copies, const Tensor& scores) {
+  constexpr Bytes kChunkBytes = 256 * kMiB;
+  const Tensor rows = reshape(copies, {scores.size(0), scores.size(1), copies.size(1)});
+  const Tensor weights = unsqueeze(scores);
+  const Bytes each = rows.size(1) * rows.size(2) * size_of(promote(rows.dtype(), weights.dtype()));
+  const Count chunk = std::max<Count>(1, kChunkBytes / each);
+  if (needs_grad({rows, weights}) && rows.size(0) > chunk) return weighted_sum_in_chunks(rows, weights, chunk);
+  return to(reshape(sum(mul({rows, weights}), 1), {rows.size(0), rows.size(2)}), rows.dtype());
+}
+
+}  // namespace memplan
