@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "support/fields.hpp"
 #include "support/text.hpp"
@@ -15,23 +16,29 @@
 #include "trainers/common/written_files.hpp"
 #include "trainers/llamafactory/trainer.hpp"
 #include "trainers/swift/trainer.hpp"
+#include "trainers/transformers/trainer.hpp"
 #include "trainers/trl/trainer.hpp"
 
 namespace memplan {
 
 namespace {
 
+// A script of one's own comes last. It may take any key, so none is a sign of it.
+std::span<const TransformersTrainer* const> packaged_trainers() {
+  return std::span(trainers()).first(trainers().size() - 1);
+}
+
 // A key that no trainer knows says nothing, and neither does one that several know.
 Count own_keys(const TransformersTrainer& trainer, const Document& train) {
   return std::ranges::count_if(Fields(train).keys(), [&](const std::string& key) {
     const auto knows = [&](const TransformersTrainer* other) { return other->keys().knows(key); };
-    return knows(&trainer) && std::ranges::count_if(trainers(), knows) == 1;
+    return knows(&trainer) && std::ranges::count_if(packaged_trainers(), knows) == 1;
   });
 }
 
 // The name of another trainer to which the key matters; empty if there is none.
 std::string other_owner(const std::string& key) {
-  for (const TransformersTrainer* other : trainers()) {
+  for (const TransformersTrainer* other : packaged_trainers()) {
     if (other->keys().moves_memory(key)) return other->name();
   }
   static const Table kForeign = trainers_table("foreign_keys.tsv");
@@ -89,8 +96,8 @@ Document read_overrides(const Request& request, const KeyTable& keys) {
 }  // namespace
 
 const std::vector<const TransformersTrainer*>& trainers() {
-  static const std::vector<const TransformersTrainer*> kTrainers = {&llamafactory::trainer(), &trl::trainer(),
-                                                                    &swift::trainer(), &axolotl::trainer()};
+  static const std::vector<const TransformersTrainer*> kTrainers = {
+      &llamafactory::trainer(), &trl::trainer(), &swift::trainer(), &axolotl::trainer(), &own_script::trainer()};
   return kTrainers;
 }
 
@@ -102,7 +109,8 @@ std::vector<std::string> trainer_ids() {
 
 const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train) {
   if (id.empty()) {
-    return **std::ranges::max_element(trainers(), {}, [&](const auto* trainer) { return own_keys(*trainer, train); });
+    return **std::ranges::max_element(packaged_trainers(), {},
+                                      [&](const auto* trainer) { return own_keys(*trainer, train); });
   }
   const auto found = std::ranges::find(trainers(), id, &Trainer::id);
   if (found != trainers().end()) return **found;
@@ -116,7 +124,7 @@ Sources read_sources(const Request& request, const Host& machine) {
   Document both = config;
   both.merge(read_overrides(request, trainers().front()->keys()));
   const TransformersTrainer& trainer = likeliest_trainer(request.trainer, both);
-  refuse_foreign_keys(trainer, Fields(both));
+  if (&trainer != &own_script::trainer()) refuse_foreign_keys(trainer, Fields(both));
   if (request.trainer.empty() && own_keys(trainer, both) == 0) {
     refuse_unless_plain(trainer, Fields(both), request.launch);
   }

@@ -68,6 +68,8 @@ struct Lora {
   bool is_dora = false;
   std::string pattern;  // of whole module names, in place of `targets`
   LoraKernels kernels;
+  bool passes_all_linear = false;       // Without `targets`, PEFT gets its own shorthand, and not a list of the layers.
+  std::vector<std::string> parameters;  // ends of the names of bare weights that are adapted too
 };
 
 struct Freeze {

@@ -80,10 +80,11 @@ struct Recipe {
 
   // Kernels.
   bool offers_liger = true;
-  bool keeps_kv_cache = false;           // in training, where checkpointing does not turn it off
-  bool fuses_delta_convolution = false;  // under FlashAttention-2, in a vision-language model
-  bool flattens_3d_positions = false;    // before FlashAttention-2 sees them
-  bool marks_experts_as_leaves = false;  // for ZeRO-3
+  bool keeps_kv_cache = false;             // in training, where checkpointing does not turn it off
+  bool evaluation_keeps_kv_cache = false;  // even with checkpointing
+  bool fuses_delta_convolution = false;    // under FlashAttention-2, in a vision-language model
+  bool flattens_3d_positions = false;      // before FlashAttention-2 sees them
+  bool marks_experts_as_leaves = false;    // for ZeRO-3
   bool adapters_drop_out = true;
   bool reference_bypasses_ddp = false;  // The pass with the adapters off calls the model inside the wrapper.
   bool selects_states = false;          // The head gets a copy of those hidden states whose tokens have labels.

@@ -31,7 +31,8 @@ Tensor kept_states(const Batch& batch, const Tensor& hidden) {
 Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, Tensor& logits) {
   const ModelSpec& spec = model.spec();
   const Behaviour& behaviour = runtime().behaviour;
-  if (batch.head || (spec.liger.loss && runtime().training)) {
+  const bool skips_logits = runtime().training || (behaviour.evaluation_skips_logits && batch.wanted == Wanted::loss);
+  if (batch.head || (spec.liger.loss && skips_logits)) {
     if (Hooks* hooks = runtime().module_hooks) hooks->before_borrowing(model);
     if (batch.head) return batch.head(model, batch, hidden);
     return liger_linear_cross_entropy(kept_states(batch, hidden), model.lm_head->weight());
@@ -46,9 +47,21 @@ Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, 
   return language_loss(spec, logits, batch.labels);
 }
 
+// What is left of the balancing loss in newer releases, which merely count the experts that were chosen.
+Tensor summed_probabilities(const std::vector<Tensor>& router_logits) {
+  Tensor total;
+  for (const Tensor& logits : router_logits) {
+    const Tensor probabilities = softmax(logits, runtime().autocast ? DType::fp32 : logits.dtype());
+    const Tensor part = sum(mul_scalar(to(probabilities, DType::fp32)), 0);
+    total = total ? add({total, part}) : part;
+  }
+  return total;
+}
+
 // transformers/models/mixtral/modeling_mixtral.py, load_balancing_loss_func.
 // It spells out, for every token of every layer, which experts were chosen and whether the token is padding.
 Tensor balancing_loss(const std::vector<Tensor>& router_logits, Count per_token) {
+  if (runtime().behaviour.balances_layer_by_layer) return summed_probabilities(router_logits);
   const Tensor& first = router_logits.front();
   const Tensor logits = empty("cat", first.shape().with(0, first.size(0) * std::ssize(router_logits)), first.dtype());
   pass_gradient(logits, {first});
@@ -74,6 +87,7 @@ ModelOutput run_with_head(const CausalLm& model, const Batch& batch, Collected& 
     return loss ? add({loss, balance}) : std::move(output.logits);
   });
   (batch.wanted == Wanted::loss || batch.wanted == Wanted::values ? output.loss : output.logits) = result;
+  output.tower_outputs = std::move(collected.tower_outputs);
   output.kv_cache = std::move(collected.kv_cache);
   if (batch.wants_hidden_states) output.hidden_states = std::move(collected.hidden_states);
   return output;

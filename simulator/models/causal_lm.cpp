@@ -82,19 +82,23 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
        {std::tie(batch.image_pixels, batch.shape.images), std::tie(batch.frame_pixels, batch.shape.frames)}) {
     if (pictures.count == 0) continue;
     VisionOutput seen = (*tower)(pixels, pictures);
-    if (spec_.vision->returns_last_hidden) {
-      variables.insert(variables.end(), {seen.tokens, seen.last_hidden});
+    const Behaviour& behaviour = runtime().behaviour;
+    if (spec_.vision->returns_last_hidden || behaviour.holds_tower_outputs) {
+      std::vector<Tensor>& holder = behaviour.returns_tower_outputs ? collected.tower_outputs : variables;
+      holder.insert(holder.end(), {seen.last_hidden, seen.tokens});
+      holder.insert(holder.end(), seen.deepstack.begin(), seen.deepstack.end());
     }
     deepstack.insert(deepstack.end(), seen.deepstack.begin(), seen.deepstack.end());
     seen.last_hidden = {};
     seen.tokens = to(clone(std::move(seen.tokens)), embeddings.dtype());
     variables.push_back(seen.tokens);
-    if (runtime().behaviour.counts_image_tokens_by_indexing) {
+    if (behaviour.counts_image_tokens_by_indexing) {
       const Tensor positions = empty("nonzero", {seen.tokens.numel(), 3}, DType::int64);
       empty_like("index", seen.tokens);
     }
     embeddings = masked_scatter(embeddings, seen.tokens);
   }
+  for (Tensor& level : deepstack) level = runtime().behaviour.holds_tower_outputs ? clone(level) : level;
   embeddings = to_own_part(embeddings);
   return decoder_->call({}, [&](const Tensor&) { return decode(batch, embeddings, deepstack, collected); });
 }

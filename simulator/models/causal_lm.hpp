@@ -18,6 +18,7 @@ class CausalLm final : public Module {
   // `self.model(...)`: from the tokens to the last hidden states.
   Tensor hidden_states(const Batch& batch, Collected& collected) const;
   const ModelSpec& spec() const { return spec_; }
+  const Norm& final_norm() const { return *norm_; }
 
   VisionTower* tower = nullptr;
   Embedding* embed_tokens = nullptr;

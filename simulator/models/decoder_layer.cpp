@@ -66,7 +66,7 @@ Block::Forward DecoderLayer::mlp_again(Collected* collected) const {
 }
 
 Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) const {
-  return call(hidden, [&](const Tensor& input) {
+  return call_once(hidden, [&](const Tensor& input) {
     Tensor attention_weights;
     // A part that is wrapped may run again later, so it then owns its inputs.
     const bool wraps = wrapper_of_parts != nullptr && runtime().grad_enabled;

@@ -50,12 +50,16 @@ SparseMoe::SparseMoe(Module& parent, const ModelSpec& model, const ExpertsSpec& 
 // In some releases the router is a linear layer, and LoRA on all linear layers then adapts it too.
 void SparseMoe::add_router() {
   const bool are_stacked = runtime().behaviour.experts != ExpertsAre::looped_over_modules;
-  if (spec_.router == (are_stacked ? Router::fp32_linear : Router::softmax)) {
+  const Behaviour& behaviour = runtime().behaviour;
+  if (spec_.router == (are_stacked ? Router::fp32_linear : Router::softmax) && !behaviour.routers_are_never_linear) {
     router_ = linear_router_ = make<Linear>("gate", model_.hidden_size, spec_.count);
     return;
   }
   router_ = make<Module>(spec_.router == Router::biased ? "router" : "gate");
-  router_->add_parameter("weight", {spec_.count, model_.hidden_size});
+  const Parameter& weight = router_->add_parameter("weight", {spec_.count, model_.hidden_size});
+  const bool computes_in_fp32 = spec_.router == Router::fp32_linear || spec_.router == Router::fp32_sigmoid;
+  if (computes_in_fp32 && behaviour.routers_stay_in_fp32 && !model_.fused.is_megatrons)
+    weight.tensor.impl()->dtype = DType::fp32;
   if (spec_.router == Router::biased) router_->add_parameter("bias", {spec_.count});
 }
 
@@ -79,6 +83,11 @@ void SparseMoe::add_experts() {
   if (has_biases) down_bias_ = experts_->add_parameter("down_proj_bias", {spec_.count, hidden}).tensor;
 }
 
+const Tensor& SparseMoe::tensor_of(Weight weight) const {
+  if (weight == Weight::router) return router_->own_parameters().front()->tensor;
+  return weight == Weight::gate_up ? gate_up_ : down_;
+}
+
 Tensor SparseMoe::operator()(const Tensor& x, Collected* collected) const {
   return call(x, [&](const Tensor& input) {
     const Tensor rows = reshape(input, {input.numel() / input.size(-1), input.size(-1)});
@@ -97,7 +106,8 @@ Tensor SparseMoe::operator()(const Tensor& x, Collected* collected) const {
 
 // Returns the weights of each token's experts (Qwen2MoeTopKRouter, DeepseekV3TopkRouter or GptOssTopKRouter).
 Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
-  const Tensor& matrix = router_->own_parameters().front()->tensor;
+  WeightInUse weight = in_use(Weight::router);
+  const Tensor& matrix = weight.get();
   if (spec_.router == Router::biased) {
     logits = linear(rows, matrix, router_->own_parameters().back()->tensor);
     return softmax(pick(logits, spec_.per_token), logits.dtype());
@@ -127,8 +137,11 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
 Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
   if (model_.fused.is_megatrons) return run_dispatched(rows, scores);
   if (model_.fused.experts) return run_permuted(rows, scores);
-  if (modules_.empty() && model_.liger.mlp) return liger_experts(rows, gate_up_, down_, scores);
-  return runtime().behaviour.experts == ExpertsAre::grouped ? run_grouped(rows, scores) : run_in_turn(rows, scores);
+  WeightInUse down = in_use(Weight::down);  // PEFT's wrapper of it is the outer one.
+  WeightInUse gate_up = in_use(Weight::gate_up);
+  if (modules_.empty() && model_.liger.mlp) return liger_experts(rows, gate_up.get(), down.get(), scores);
+  return runtime().behaviour.experts == ExpertsAre::grouped ? run_grouped(rows, scores, gate_up, down)
+                                                            : run_in_turn(rows, scores, gate_up, down);
 }
 
 // Mirrors integrations/moe.py, _default_apply_gate, or modeling_gpt_oss.py, GptOssExperts._apply_gate.
@@ -145,24 +158,34 @@ Tensor SparseMoe::activate(const Tensor& gate_up) const {
 
 // Mirrors integrations/moe.py, grouped_mm_experts_forward. Each token is copied once for each of its experts, and the
 // copies are sorted by expert.
-Tensor SparseMoe::run_grouped(const Tensor& rows, const Tensor& scores) const {
+Tensor SparseMoe::run_grouped(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const {
   const auto indices = [&] { return empty("argsort", Shape{scores.numel()}, DType::int64); };
   const Behaviour& behaviour = runtime().behaviour;
   const Tensor copies = behaviour.experts_copy_tokens_twice ? gather_rows(rows, indices()) : rows;
   const Tensor order = indices();
-  const Tensor sorted = gather_rows(copies, order);
-  const Tensor gate_up_bias = gate_up_bias_ ? gather_rows(gate_up_bias_, order) : Tensor();
-  const Tensor down_bias = down_bias_ ? gather_rows(down_bias_, order) : Tensor();
-  const auto project = [](const Tensor& x, const Tensor& weights, const Tensor& bias) {
+  Tensor sorted = gather_rows(copies, order);
+  Tensor bias = gate_up_bias_ ? gather_rows(gate_up_bias_, order) : Tensor();
+  const Tensor down_bias = down_bias_ && !behaviour.experts_reuse_variables ? gather_rows(down_bias_, order) : Tensor();
+  const auto project = [&](const Tensor& x, const Tensor& weights, const Tensor& bias) {
     Tensor y = grouped_linear(x, weights);
-    return bias ? add({std::move(y), bias}) : y;
+    if (!bias) return y;
+    return behaviour.experts_add_bias_in_place ? add_in_place(y, bias) : add({std::move(y), bias});
   };
+  const auto blank = [&](Tensor& x) { x = behaviour.experts_mask_projections ? linear_map("masked_fill", x) : x; };
   const bool reuses_variables = behaviour.experts_reuse_variables;
-  Tensor gate_up = project(sorted, gate_up_, gate_up_bias);
+  if (behaviour.experts_mask_inputs) sorted = mask_in_place(sorted);
+  Tensor gate_up = project(sorted, first.get(), bias);
+  blank(gate_up);
   Tensor activated = activate(gate_up);
   if (reuses_variables) gate_up = {};
-  Tensor projected = project(activated, down_, down_bias);
+  if (reuses_variables && down_bias_) bias = gather_rows(down_bias_, order);
+  Tensor projected = project(activated, second.get(), reuses_variables ? bias : down_bias);
   if (reuses_variables) activated = {};
+  blank(projected);
+  if (behaviour.experts_weigh_in_chunks) {
+    projected = unsorted(projected, order);
+    return to(weighted_sum(projected, scores), rows.dtype());
+  }
   Tensor weighted = mul({projected, reshape(scores, {scores.numel(), 1})});
   if (!reuses_variables) projected = {};
   if (behaviour.experts_mask_outputs) weighted = mask_in_place(weighted);
@@ -219,7 +242,7 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
 }
 
 // The loop over the experts in Qwen2MoeExperts.forward, or in transformers 4.x in Qwen2MoeSparseMoeBlock.forward.
-Tensor SparseMoe::run_in_turn(const Tensor& rows, const Tensor& scores) const {
+Tensor SparseMoe::run_in_turn(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const {
   const bool sums_in_fp32 = !modules_.empty() && spec_.router == Router::fp32_sigmoid;
   Tensor output = empty_like("zeros", rows, sums_in_fp32 ? scores.dtype() : rows.dtype());
   const Tensor one_hot = empty("one_hot", {scores.numel(), spec_.count}, DType::int64);
@@ -243,10 +266,11 @@ Tensor SparseMoe::run_in_turn(const Tensor& rows, const Tensor& scores) const {
   const auto project = [](const Tensor& x, const Tensor& weights, const Tensor& biases) {
     return linear(x, select(weights, 0), biases ? select(biases, 0) : Tensor());
   };
+  for (WeightInUse* weight : {&first, &second}) weight->get();  // They are made once, and not for each expert.
   repeat(modules_.empty() ? spec_.count : 0, output, [&] {
     run(ceil_div(scores.numel(), spec_.count), [&] {
-      gate_up = project(tokens, gate_up_, gate_up_bias_);
-      return project(activate(gate_up), down_, down_bias_);
+      gate_up = project(tokens, first.get(), gate_up_bias_);
+      return project(activate(gate_up), second.get(), down_bias_);
     });
   });
   return to(output, rows.dtype());

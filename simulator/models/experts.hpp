@@ -1,10 +1,13 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "model_specs/families/model.hpp"
 #include "simulator/models/mlp.hpp"
+#include "simulator/models/stacked_experts.hpp"
 
 namespace memplan {
 
@@ -17,6 +20,10 @@ class SparseMoe final : public FeedForward {
   Tensor operator()(const Tensor& x, Collected* collected) const override;
   Module& experts() const { return *experts_; }
 
+  enum class Weight : std::uint8_t { router, gate_up, down };
+  const Tensor& tensor_of(Weight weight) const;
+  void adapt(Weight weight, const WeightAdapter& adapter) { adapters_[static_cast<std::size_t>(weight)] = &adapter; }
+
   // Under Megatron, these take over the stacked experts' two products.
   std::unique_ptr<Linear::Adapter> gate_up_adapter;
   std::unique_ptr<Linear::Adapter> down_adapter;
@@ -26,10 +33,11 @@ class SparseMoe final : public FeedForward {
   void add_experts();
   Tensor route(const Tensor& rows, Tensor& logits) const;
   Tensor run_experts(const Tensor& rows, const Tensor& scores) const;
-  Tensor run_grouped(const Tensor& rows, const Tensor& scores) const;
+  WeightInUse in_use(Weight weight) const { return {tensor_of(weight), adapters_[static_cast<std::size_t>(weight)]}; }
+  Tensor run_grouped(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const;
   Tensor run_permuted(const Tensor& rows, const Tensor& scores) const;
   Tensor run_dispatched(const Tensor& rows, const Tensor& scores) const;
-  Tensor run_in_turn(const Tensor& rows, const Tensor& scores) const;
+  Tensor run_in_turn(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const;
   Tensor activate(const Tensor& gate_up) const;
 
   const ModelSpec& model_;
@@ -44,6 +52,7 @@ class SparseMoe final : public FeedForward {
   Tensor down_bias_;
   GatedMlp* shared_ = nullptr;
   Linear* shared_gate_ = nullptr;
+  std::array<const WeightAdapter*, 3> adapters_{};
 };
 
 }  // namespace memplan

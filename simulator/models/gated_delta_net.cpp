@@ -2,9 +2,22 @@
 
 #include "simulator/operators/delta_rule.hpp"
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/matmul.hpp"
+#include "simulator/operators/solved_delta_rule.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/tensors/autograd.hpp"
 
 namespace memplan {
+namespace {
+
+// `torch.tensor_split` slices even a part that is the whole, and backward then copies its gradient.
+Tensor whole_slice(const Tensor& x) {
+  Tensor y = x.detach();
+  on_backward(y, {x}, {}, [](const Node& node, const Tensor&) { return like_inputs("slice_backward", node); });
+  return y;
+}
+
+}  // namespace
 
 GatedDeltaNet::GatedDeltaNet(Module& parent, Count hidden_size, const DeltaRuleSpec& spec, DeltaRuleKernels kernels)
     : TokenMixer(parent, "linear_attn"), spec_(spec), kernels_(kernels) {
@@ -23,17 +36,21 @@ GatedDeltaNet::GatedDeltaNet(Module& parent, Count hidden_size, const DeltaRuleS
     in_proj_ = {in_proj("in_proj_qkv", mixed_width), in_proj("in_proj_z", value_width()),
                 in_proj("in_proj_b", spec_.value_heads), in_proj("in_proj_a", spec_.value_heads)};
   }
-  if (kernels == DeltaRuleKernels::convolution_too) borrow_parameter(*conv1d_->own_parameters().front());
+  if (kernels == DeltaRuleKernels::convolution_too || runtime().behaviour.delta_net_calls_functions) {
+    borrow_parameter(*conv1d_->own_parameters().front());
+  }
 }
 
-// Both classes' forward. Without fused kernels, the rule itself is torch_chunk_gated_delta_rule.
+// Both classes' forward.
 Tensor GatedDeltaNet::operator()(const Tensor& hidden, const LayerInputs& inputs, Tensor& /*weights*/) const {
   return call({}, [&](const Tensor&) {
     const BatchShape& batch = inputs.batch;
     const auto as_heads = [&](const Tensor& x, Count heads) {
       return reshape(x, {batch.samples, batch.length, heads, x.size(-1) / heads});
     };
-    const Tensor unpadded = batch.is_padded() && batch.samples > 1 ? linear_map("mul", hidden) : hidden;
+    const Behaviour& behaviour = runtime().behaviour;
+    const bool blanks = batch.is_padded() && (batch.samples > 1 || behaviour.delta_net_calls_functions);
+    const Tensor unpadded = blanks ? linear_map("mul", hidden) : hidden;
     Projected projected = project(unpadded);
     projected.mixed = convolve(projected.mixed);
     projected.intermediates.resize(spec_.joins_projections ? 1 : 0);
@@ -42,8 +59,13 @@ Tensor GatedDeltaNet::operator()(const Tensor& hidden, const LayerInputs& inputs
                          as_heads(parts[2], spec_.value_heads)};
     rule.beta = sigmoid(projected.beta);
     rule.decay = mul({exp(to(tensor(1), DType::fp32)), softplus(add({to(projected.decay, DType::fp32), tensor(0)}))});
-    for (Tensor* x : {&rule.query, &rule.key}) *x = repeat_interleave(*x, 2, spec_.value_heads / spec_.key_heads);
-    Tensor output = kernels_ == DeltaRuleKernels::none ? delta_rule_in_pytorch(rule) : fused_delta_rule(rule);
+    const Count copies = behaviour.delta_rule_takes_grouped_heads ? 1 : spec_.value_heads / spec_.key_heads;
+    for (Tensor* x : {&rule.query, &rule.key}) *x = repeat_interleave(*x, 2, copies);
+    const bool splits = behaviour.delta_net_splits_sequence;
+    for (Tensor* x : {&rule.query, &rule.key, &rule.value}) *x = splits ? whole_slice(*x) : *x;
+    Tensor output = apply_rule(rule);
+    const Tensor part = splits ? output : Tensor();
+    if (splits) output = clone(part);
     if (inputs.caches()) {
       inputs.collected->kv_cache.push_back(empty("state", {batch.samples, value_width(), spec_.key_dim}, DType::fp32));
     }
@@ -51,6 +73,11 @@ Tensor GatedDeltaNet::operator()(const Tensor& hidden, const LayerInputs& inputs
     output = normalize(reshape(output, rows), reshape(projected.gate, rows));
     return (*out_proj_)(reshape(output, {batch.samples, batch.length, value_width()}));
   });
+}
+
+Tensor GatedDeltaNet::apply_rule(const DeltaRuleInputs& inputs) const {
+  if (kernels_ != DeltaRuleKernels::none) return fused_delta_rule(inputs);
+  return runtime().behaviour.delta_rule_solves_triangles ? solved_delta_rule(inputs) : delta_rule_in_pytorch(inputs);
 }
 
 // Qwen3.5 has four projections. Qwen3-Next has two, which Qwen3NextGatedDeltaNet.fix_query_key_value_ordering cuts up.
@@ -78,15 +105,22 @@ Tensor GatedDeltaNet::convolve(const Tensor& mixed) const {
   if (kernels_ == DeltaRuleKernels::convolution_too) return fused_causal_convolution(mixed, conv1d_->weight());
   const Tensor channels = transpose(mixed, 1, 2);
   const Count length = mixed.size(1);
-  return transpose(silu(slice((*conv1d_)(channels, channels.shape().with(-1, length + spec_.kernel - 1)), -1, length)),
-                   1, 2);
+  const Shape padded = channels.shape().with(-1, length + spec_.kernel - 1);
+  if (!runtime().behaviour.delta_net_calls_functions) {
+    return transpose(silu(slice((*conv1d_)(channels, padded), -1, length)), 1, 2);
+  }
+  const Tensor& kernel = conv1d_->own_parameters().front()->tensor;
+  const Tensor output = slice(convolution(to(channels, kernel.dtype()), kernel, {}, padded), -1, length);
+  return transpose(silu(output), 1, 2);
 }
 
 // Mirrors Qwen3NextRMSNormGated.forward, or flash-linear-attention's fused kernel in its place.
 Tensor GatedDeltaNet::normalize(const Tensor& states, const Tensor& gate) const {
   return norm_->call(states, [&](const Tensor& input) {
     const Tensor& scale = norm_->own_parameters().front()->tensor;
-    if (kernels_ != DeltaRuleKernels::none) return fused_gated_norm(input, gate, scale);
+    if (kernels_ != DeltaRuleKernels::none && !runtime().behaviour.delta_net_calls_functions) {
+      return fused_gated_norm(input, gate, scale);
+    }
     Tensor x = to(input, DType::fp32);
     x = mul({x, rsqrt(add_scalar(mean(square(x))))});
     x = mul({scale, to(x, input.dtype())});

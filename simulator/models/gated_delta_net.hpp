@@ -4,6 +4,7 @@
 
 #include "simulator/models/layer_parts.hpp"
 #include "simulator/models/layers.hpp"
+#include "simulator/operators/delta_rule.hpp"
 
 namespace memplan {
 
@@ -26,6 +27,7 @@ class GatedDeltaNet final : public TokenMixer {
   };
 
   Projected project(const Tensor& hidden) const;
+  Tensor apply_rule(const DeltaRuleInputs& inputs) const;
   Tensor convolve(const Tensor& mixed) const;
   Tensor normalize(const Tensor& states, const Tensor& gate) const;
   Count key_width() const { return spec_.key_heads * spec_.key_dim; }

@@ -13,6 +13,7 @@ struct Collected {
   bool keeps_kv_cache = false;
   bool keeps_router_logits = false;
   std::vector<Tensor> kv_cache;
+  std::vector<Tensor> tower_outputs;
   std::vector<Tensor> router_logits;
   std::vector<Tensor> hidden_states;
   Tensor embeddings;  // that the caller has made, and holds until the pass ends

@@ -82,18 +82,29 @@ class Block : public Module {
   using Wrapper = std::function<Tensor(const Forward& forward, const Tensor& hidden, const Tensor& mask)>;
   Wrapper wrapper = nullptr;
   Wrapper wrapper_of_parts = nullptr;  // The same for each of its own modules.
+  bool wraps_inside_hooks = false;     // `wrapper` stands between the block's hooks and its `forward`.
 
  protected:
   template <typename Run>
   Tensor enter(const Tensor& hidden, Run run) const {
     Hooks* hooks = runtime().module_hooks;
     if (hooks == nullptr) return run(hidden);
-    Tensor output = run(hooks->before_block(*this, hidden));
+    Tensor output =
+        hooks_are_outside() ? call(hooks->before_block(*this, hidden), run) : run(hooks->before_block(*this, hidden));
     hooks->after_block(*this, output);
     return output;
   }
 
+  // In place of `call`, in the block's `forward`.
+  template <typename Run>
+  Tensor call_once(const Tensor& hidden, Run run) const {
+    if (!hooks_are_outside()) return call(hidden, run);
+    const Scoped scope(runtime().scope, {id(), Role::activations});
+    return run(hidden);
+  }
+
   bool is_wrapped() const { return wrapper != nullptr && runtime().training; }
+  bool hooks_are_outside() const { return wraps_inside_hooks && is_wrapped(); }
 };
 
 }  // namespace memplan

@@ -48,8 +48,20 @@ Tensor rotated(const Tensor& states, const RotaryTables& tables) {
   return add({mul({states, tables.cos.alias(over_heads)}), mul({rotate_half(), tables.sin.alias(over_heads)})});
 }
 
+// Mirrors modeling_deepseek_v3.py, apply_rotary_pos_emb_interleave.
+Tensor rotated_in_pairs(const Tensor& states, const RotaryTables& tables) {
+  const Shape half{tables.cos.size(1), 1, tables.cos.size(2), tables.cos.size(3) / 2};
+  const Tensor even = slice(states, -1, half[-1]);
+  const Tensor odd = slice(states, -1, half[-1]);
+  const auto turned = [&](const Tensor& a, const Tensor& b) {
+    return add({mul({a, tables.cos.alias(half)}), mul({b, tables.sin.alias(half)})});
+  };
+  return cat({turned(even, odd), turned(odd, even)});
+}
+
 Shape table_shape(const BatchShape& batch, const Rotary& rotary) {
-  return {rotary.axes, batch.has_position_ids ? batch.samples : 1, batch.length, rotary.dim};
+  return {runtime().behaviour.joins_rotary_axes_once ? 1 : rotary.axes, batch.has_position_ids ? batch.samples : 1,
+          batch.length, rotary.dim};
 }
 
 }  // namespace
@@ -72,7 +84,8 @@ RotaryTables look_up_rotary_tables(const BatchShape& batch, const Rotary& rotary
 
 void rotate(Tensor& query, Tensor& key, const RotaryTables& given, const Rotary& rotary) {
   const auto copy = [](const Tensor& table) { return empty("cat", table.shape().with(0, 1), table.dtype()); };
-  const RotaryTables tables = rotary.copies_tables ? RotaryTables{copy(given.cos), copy(given.sin)} : given;
+  const bool copies = rotary.copies_tables && (rotary.axes == 1 || given.cos.size(0) > 1);
+  const RotaryTables tables = copies ? RotaryTables{copy(given.cos), copy(given.sin)} : given;
   std::array states = {query, key};
   const std::array originals = states;
   const auto each = [&](const auto& step) {
@@ -81,6 +94,10 @@ void rotate(Tensor& query, Tensor& key, const RotaryTables& given, const Rotary&
   switch (rotary.kind) {
     case Rotary::Kind::alibi: return;
     case Rotary::Kind::reordered:
+      if (runtime().behaviour.rotates_pairs_in_place) {
+        each([&](const Tensor& x, const Tensor&) { return rotated_in_pairs(x, tables); });
+        break;
+      }
       each([](const Tensor& x, const Tensor&) { return pad(x, -1, x.size(-1)); });
       [[fallthrough]];
     case Rotary::Kind::halves: each([&](const Tensor& x, const Tensor&) { return rotated(x, tables); }); break;

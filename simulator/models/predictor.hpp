@@ -40,6 +40,7 @@ struct ModelOutput {
   Tensor values;
   std::vector<Tensor> kv_cache;
   std::vector<Tensor> hidden_states;
+  std::vector<Tensor> tower_outputs;
 };
 
 // A model that is loaded, and so can be run.

@@ -1,6 +1,7 @@
 #include "simulator/models/self_attention.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/fused.hpp"
@@ -20,6 +21,13 @@ AttentionCall call_for(const ModelSpec& model, const AttentionSpec& spec, Attent
           .caps_scores = spec.caps_scores,
           .repeats_heads = model.uses_remote_code,
           .engine = model.fused.is_megatrons ? &model : nullptr};
+}
+
+// Latent attention's key, either concatenated or copied into an empty tensor in two steps.
+Tensor joined_key(const Tensor& own, const Tensor& shared, bool copies_in) {
+  if (!copies_in) return cat({own, shared});
+  const Tensor key = empty("new_empty", own.shape().with(-1, own.size(-1) + shared.size(-1)), own.dtype());
+  return assign(assign(key, own), shared);
 }
 
 // [batch, length, heads × head_dim]
@@ -164,15 +172,24 @@ Tensor LatentAttention::operator()(const Tensor& hidden, const LayerInputs& inpu
     states = (*query_.up)(states);
     std::vector<Tensor> query = split(as_heads(states, spec_.heads), -1, {nope_dim, rope_dim});
     const std::vector<Tensor> latent = split((*key_value_.down)(hidden), -1, {spec_.latent->kv_rank, rope_dim});
-    const Tensor expanded = (*key_value_.up)((*key_value_.norm)(latent[0]));
-    const std::vector<Tensor> key_value = split(as_heads(expanded, spec_.heads), -1, {nope_dim, value_dim});
+    const auto expand_latent = [&](const Tensor& x) {
+      return split(as_heads((*key_value_.up)(x), spec_.heads), -1, {nope_dim, value_dim});
+    };
+    const bool is_late = runtime().behaviour.expands_latents_late && !model_.fused.is_megatrons;
+    Tensor normed = (*key_value_.norm)(latent[0]);
+    std::vector<Tensor> key_value = is_late ? std::vector<Tensor>() : expand_latent(std::exchange(normed, {}));
     Tensor shared_key =
-        as_heads(exchanged("all_gather", latent[1], expanded.shape().with(-1, rope_dim), model_.share.sequence), 1);
+        as_heads(exchanged("all_gather", latent[1], states.shape().with(-1, rope_dim), model_.share.sequence), 1);
     rotate(query[1], shared_key,
            inputs.rotary.cos ? inputs.rotary : rotary_tables(inputs.batch, model_.rotary, hidden.dtype()),
            model_.rotary);
-    Heads heads{cat({query[0], query[1]}), cat({key_value[0], expand(shared_key, query[1].shape())}), key_value[1]};
-    update_cache(heads, inputs, runtime().behaviour.cache_copies_states);
+    Heads narrow{{}, is_late ? as_heads(normed, 1) : Tensor(), shared_key};
+    if (is_late) update_cache(narrow, inputs, true);
+    Heads heads{cat({query[0], query[1]})};
+    if (is_late) key_value = expand_latent(normed);
+    heads.key = joined_key(key_value[0], expand(shared_key, query[1].shape()), is_late);
+    heads.value = key_value[1];
+    if (!is_late) update_cache(heads, inputs, runtime().behaviour.cache_copies_states);
     if (kind_ == Attention::flash && !model_.fused.is_megatrons) {
       heads.value = pad(heads.value, -1, std::max(value_dim, spec_.head_dim));
     }
@@ -180,6 +197,7 @@ Tensor LatentAttention::operator()(const Tensor& hidden, const LayerInputs& inpu
     Heads variables = heads;
     Tensor output = attend(variables, call_for(model_, spec_, kind_, inputs), weights);
     variables = {};
+    if (is_late) heads.value = {};  // Any padded copy was the attention function's own.
     output = joined_heads(slice(output, -1, value_dim));
     return (*o_proj_)(output);
   });

@@ -54,7 +54,7 @@ Tensor VisionBlock::operator()(const Tensor& hidden, const VisionInputs& inputs)
 }
 
 Tensor VisionBlock::forward(const Tensor& hidden, const VisionInputs& inputs) const {
-  return call(hidden, [&](const Tensor& input) {
+  return call_once(hidden, [&](const Tensor& input) {
     Tensor x = attention_->call((*first_norm_)(input), [&](const Tensor& normed) {
       const Heads heads = project(normed, inputs);
       return (*projections_.back())(contiguous(reshape(attend_within_segments(heads, inputs), normed.shape())));
@@ -155,11 +155,11 @@ VisionOutput VisionTower::operator()(const Tensor& pixels, const Pictures& pictu
       const Count each = patches / pictures.count;
       const Tensor sum = add({reshape(hidden, {pictures.count, each, spec_.width}), (*positions_)(row_indices(each))});
       hidden = reshape(sum, hidden.shape());
-    } else if (positions_ != nullptr) {  // interpolated between four neighbours
-      const Tensor weighted = mul_scalar((*positions_)(empty("arange", {4, patches}, DType::int64)));
-      position_embeddings = add({add({select(weighted, 0), select(weighted, 0)}), select(weighted, 0)});
+    } else if (positions_ != nullptr) {
+      position_embeddings = interpolate_positions(patches);
+      const bool casts = runtime().behaviour.tower_sums_positions_in_fp32;
+      hidden = add({hidden, casts ? to(position_embeddings, hidden.dtype()) : position_embeddings});
     }
-    if (position_embeddings) hidden = add({hidden, position_embeddings});
     if (spec_.window > 0) hidden = gather_rows(hidden, row_indices(patches));
 
     VisionInputs inputs{.pictures = pictures};
@@ -181,6 +181,17 @@ VisionOutput VisionTower::operator()(const Tensor& pixels, const Pictures& pictu
   });
   if (last_norm_ != nullptr) output.tokens = pool(output.tokens);
   return output;
+}
+
+// Each patch's lies between those of four neighbours (modeling_qwen3_vl.py, Qwen3VLVisionModel.forward).
+Tensor VisionTower::interpolate_positions(Count patches) const {
+  const auto neighbours = [&] { return (*positions_)(empty("arange", {4, patches}, DType::int64)); };
+  if (runtime().behaviour.tower_sums_positions_in_fp32) {
+    const Tensor weights = empty("weights", {4, patches, 1}, DType::fp32);
+    return reshape(sum(mul({neighbours(), weights}), 0), {patches, spec_.width});
+  }
+  const Tensor weighted = mul_scalar(neighbours());
+  return add({add({select(weighted, 0), select(weighted, 0)}), select(weighted, 0)});
 }
 
 // Mirrors modeling_qwen2_vl.py, PatchEmbed.forward, or the convolution in SiglipVisionEmbeddings.forward.

@@ -60,6 +60,7 @@ class VisionTower final : public Module {
 
   Merger add_merger(const std::string& name, const ModelSpec& spec, bool normalizes_merged);
   Tensor embed(const Tensor& pixels, Count patches) const;
+  Tensor interpolate_positions(Count patches) const;
   Tensor merge(const Merger& merger, const Tensor& hidden) const;
   Tensor pool(const Tensor& hidden) const;
   Count merged_width() const { return spec_.width * spec_.merge * spec_.merge; }

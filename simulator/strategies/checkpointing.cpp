@@ -232,6 +232,7 @@ void enable_checkpointing(CausalLm& model, const Job& job) {
     } else if (job.recipe.checkpoints_frozen_layers) {  // Nothing asks for the gradient of such a layer's input.
       block->wrapper = job.recipe.checkpoints_require_input_gradients ? &reentrant : wrapper;
     }
+    block->wraps_inside_hooks = runtime().behaviour.checkpoints_inside_hooks;
   }
 }
 

@@ -17,6 +17,7 @@ namespace {
 ModelOutput widened(ModelOutput output) {
   if (output.logits) output.logits = to(output.logits, DType::fp32);
   for (Tensor& states : output.hidden_states) states = to(states, DType::fp32);
+  for (Tensor& states : output.tower_outputs) states = to(states, DType::fp32);
   if (runtime().behaviour.attends_inline) {
     for (Tensor& states : output.kv_cache) states = to(states, DType::fp32);
   }

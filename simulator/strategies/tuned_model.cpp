@@ -145,7 +145,8 @@ void TunedModel::quantize() {
 ModelOutput TunedModel::operator()(const Batch& batch) const {
   const bool caches_in_training =
       !job_.checkpoints && is_language_modelling(job_.objective) && job_.recipe.keeps_kv_cache;
-  const bool is_asked_to_cache = batch.keeps_kv_cache && !(job_.checkpoints && runtime().training);
+  const bool is_asked_to_cache = (batch.keeps_kv_cache && !(job_.checkpoints && runtime().training)) ||
+                                 (job_.recipe.evaluation_keeps_kv_cache && !runtime().training);
   const ExpertsSpec* experts = model_.spec().experts();
   const bool balances = experts != nullptr && (job_.adds_balancing_loss || experts->has_balancing_loss);
   Collected collected{.keeps_kv_cache = caches_in_training || is_asked_to_cache || job_.is<Chat>(),
@@ -180,7 +181,7 @@ Bytes TunedModel::warm_up_bytes() const {
   for (const Parameter* parameter : base_) {
     const std::string& name = parameter->name;
     const bool is_projection = name.find("layers.") != std::string::npos && name.find("_proj") != std::string::npos;
-    const bool could_be_cut = !spec_.uses_remote_code && is_projection;
+    const bool could_be_cut = runtime().behaviour.warm_up_counts_shards && !spec_.uses_remote_code && is_projection;
     total += parameter->bytes() / (could_be_cut ? ranks_ : 1);
   }
   return total;

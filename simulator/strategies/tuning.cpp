@@ -11,6 +11,7 @@
 #include "simulator/strategies/lora.hpp"
 #include "simulator/strategies/lora_kernels.hpp"
 #include "simulator/strategies/megatron/adapters.hpp"
+#include "simulator/strategies/parameter_lora.hpp"
 #include "support/text.hpp"
 
 namespace memplan {
@@ -133,15 +134,7 @@ std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const
                                                           trainer.advice(Advice::on_all_linear_layers),
                                                           fmt::join(linear_names(model, job), ", ")));
   };
-  const auto names_experts = [](const std::string& name) {
-    return name == "gate_proj" || name == "up_proj" || name == "down_proj";
-  };
-  if (spec.experts() && runtime().behaviour.adapts_grouped_experts && std::ranges::any_of(targets, names_experts)) {
-    throw SettingError(
-        Setting::lora_targets,
-        "from 0.19 on, PEFT then adapts the stacked experts, which is not modelled; name the attention's "
-        "projections alone");
-  }
+  const AdaptedParameters parameters = adapted_parameters(job, spec, runtime().behaviour);
   Names passed_over = frozen_names(spec, job.frozen);
   passed_over.emplace_back("visual.patch_embed");
   std::vector<Linear*> layers;
@@ -152,11 +145,16 @@ std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const
     };
     const bool is_targeted = spec.vision ? mentions_any(name, targets) && !mentions_any(name, passed_over)
                                          : std::ranges::any_of(targets, ends_name);
-    if (!is_targeted || copied.contains(module)) continue;
+    const bool is_any_linear = job.lora.passes_all_linear && job.lora.targets.empty() && spec.vision;
+    const bool is_linear =
+        dynamic_cast<Linear*>(module) != nullptr && module != model.lm_head && !mentions_any(name, passed_over);
+    const bool is_converted =
+        std::ranges::any_of(parameters.lost_targets, ends_name) || (parameters.router > 0 && ends_name("gate"));
+    if (!(is_any_linear ? is_linear : is_targeted) || is_converted || copied.contains(module)) continue;
     layers.push_back(dynamic_cast<Linear*>(module));
     if (layers.back() == nullptr) fail("an adapter on " + name + ", which is no linear layer, is not modelled");
   }
-  if (layers.empty()) fail("the model has no such linear layer");
+  if (layers.empty() && !parameters.any()) fail("the model has no such linear layer");
   return layers;
 }
 
@@ -199,6 +197,7 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
     if (copied.contains(module)) module->copy_parameters();
   }
   for (Linear* layer : adapted) add_lora(*layer, job.lora, job.recipe.adapters_drop_out);
+  add_parameter_lora(model, adapted_parameters(job, model.spec(), runtime().behaviour));
   if (job.megatron()) add_megatron_adapters(model, job);
   use_lora_kernels(model, job.lora);
 }

@@ -27,7 +27,8 @@ std::string pin(const std::string& library, const Stack& stack) {
 }
 
 std::string requirements(const Sources& sources, const Scenario& scenario) {
-  std::vector<std::string> libraries = {sources.trainer->package(), "transformers", "torch", "accelerate", "peft"};
+  std::vector<std::string> libraries = {"transformers", "torch", "accelerate", "peft"};
+  if (sources.trainer->package() != libraries.front()) libraries.insert(libraries.begin(), sources.trainer->package());
   if (scenario.cluster.device.platform == Platform::ascend) libraries.emplace_back("torch_npu");
   for (const std::string& package : sources.trainer->packages(sources)) {
     if (std::ranges::count(libraries, package) == 0) libraries.push_back(package);

@@ -15,6 +15,7 @@ Attention default_attention(const Sources& sources) {
   const auto since = [&](Version first) { return sources.stack.is_at_least("transformers", first); };
   std::string name = declared.attention.empty() && since({5, 4}) ? declared.attention_argument : declared.attention;
   if (name.empty() && declared.skips_choice && since({4, 46}) && !since({4, 54})) name = "eager";
+  if (name.empty() && sources.stack.behaviour.family_refuses_sdpa) name = "eager";
   if (name.empty() || model.uses_remote_code) return model.attention_kernels.front();
   const Document config({{"attn_implementation", name}}, model.source);
   const auto wanted = choose<Attention>(

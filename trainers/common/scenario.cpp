@@ -6,6 +6,7 @@
 
 #include "trainers/common/deepspeed.hpp"
 #include "trainers/common/fsdp.hpp"
+#include "trainers/common/version_hazards.hpp"
 
 namespace memplan {
 namespace {
@@ -76,7 +77,7 @@ void warn_of_stacked_experts(Scenario& scenario) {
   const auto names_experts = [](const std::string& name) {
     return name == "gate_proj" || name == "up_proj" || name == "down_proj";
   };
-  if (job.tuning == Tuning::lora &&
+  if (job.tuning == Tuning::lora && !adapted_parameters_of(scenario).any() &&
       (job.lora.targets.empty() || std::ranges::any_of(job.lora.targets, names_experts))) {
     scenario.warnings.push_back(
         {"experts_not_adapted",

@@ -9,6 +9,7 @@
 #include "model_specs/job/trainer.hpp"
 #include "support/fields.hpp"
 #include "trainers/common/environment.hpp"
+#include "trainers/common/version_hazards.hpp"
 
 namespace memplan {
 namespace {
@@ -62,7 +63,8 @@ Version oldest_release_for(const Document& train, const KeyTable& keys, const st
 bool reads_router_weight_directly(const Scenario& scenario) {
   const ExpertsSpec* experts = scenario.model.experts();
   return experts != nullptr && experts->router == ExpertsSpec::Router::fp32_linear &&
-         scenario.stack.behaviour.experts != ExpertsAre::looped_over_modules;
+         scenario.stack.behaviour.experts != ExpertsAre::looped_over_modules &&
+         !scenario.stack.behaviour.routers_are_never_linear;
 }
 
 void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& scenario) {
@@ -98,6 +100,7 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
                                 "transformers 5 packs this model's routers into 4 bits, and then reads them as "
                                 "matrices; use transformers 4.57.1"});
   }
+  add_version_hazards(scenario);
   if (stack.missing.empty()) return;
   for (const std::string& package : sources.trainer->packages(sources)) {
     if (stack.missing.contains(package)) {

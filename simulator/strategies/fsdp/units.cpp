@@ -36,12 +36,38 @@ Parameters wrap(const Module& module, const Fsdp& config, bool wraps_adapters, s
   return {};
 }
 
+// accelerate's utils/fsdp_utils.py, fsdp2_prepare_model. It finds the final norm only directly below the base model,
+// and so not under PEFT or beside a vision tower.
+void wrap_ends(const TunedModel& tuned, Parameters& rest, std::vector<Unit>& units) {
+  const auto wrap_together = [&](const std::vector<const Module*>& modules, bool stays_gathered) {
+    Unit unit{modules.front(), {}, {modules.begin() + 1, modules.end()}, stays_gathered};
+    for (const Module* module : modules) {
+      for (Parameter* parameter : module->parameters()) {
+        if (std::erase(rest, parameter) > 0) unit.parameters.push_back(parameter);
+      }
+    }
+    units.push_back(unit);
+  };
+  const CausalLm& model = tuned.module();
+  std::vector<const Module*> tail;
+  if (!tuned.has_adapters() && !model.spec().vision) tail.push_back(&model.final_norm());
+  if (model.spec().head.ties_embeddings) {
+    tail.push_back(model.embed_tokens);
+  } else {
+    wrap_together({model.embed_tokens}, false);
+  }
+  tail.push_back(model.lm_head);
+  wrap_together(tail, true);
+}
+
 }  // namespace
 
 std::vector<Unit> find_units(const TunedModel& model, const Fsdp& config, bool wraps_adapters) {
   std::vector<Unit> units;
-  const Parameters rest = wrap(model.module(), config, wraps_adapters, units);
-  units.push_back({nullptr, rest});
+  Parameters rest = wrap(model.module(), config, wraps_adapters, units);
+  const bool wraps_ends = config.version == 2 && runtime().behaviour.fsdp2_wraps_ends;
+  if (wraps_ends) wrap_ends(model, rest, units);
+  units.push_back({.parameters = rest, .stays_gathered = wraps_ends});
   return units;
 }
 
@@ -70,7 +96,10 @@ FsdpEngine::FsdpEngine(const TunedModel& model, const Job& job, const Fsdp& conf
       optimizer_(model, job),
       has_gradient_(model.all().size()),
       unit_by_module_(runtime().next_module, kNoUnit) {
-  for (std::size_t unit = 0; unit < root(); ++unit) unit_by_module_[units_[unit].module->id()] = unit;
+  for (std::size_t unit = 0; unit < root(); ++unit) {
+    unit_by_module_[units_[unit].module->id()] = unit;
+    for (const Module* module : units_[unit].further_modules) unit_by_module_[module->id()] = unit;
+  }
   if (!(config.loads_on_host || job.recipe.loads_on_host) ||
       (model.module().spec().quantization.packs() && !runtime().behaviour.fsdp_unloads_quantized)) {
     model.load();

@@ -11,6 +11,8 @@ namespace memplan {
 struct Unit {
   const Module* module = nullptr;
   Parameters parameters;
+  std::vector<const Module*> further_modules;  // It is gathered for the first that runs, and done after the last.
+  bool stays_gathered = false;                 // after the forward pass, whatever the config says
 };
 
 // Inner units come first, and the root last (torch/distributed/fsdp/wrap.py, _recursive_wrap). With `wraps_adapters`,

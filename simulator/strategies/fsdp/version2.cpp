@@ -22,6 +22,7 @@ struct ParameterGroup {
   Tensor arriving;  // the all-gather's buffer
   std::vector<Tensor> gathered;
   bool is_gathered = false;
+  std::size_t modules_to_run = 0;  // of a unit that has several, in this forward pass
   Tensor sharded_gradients;
   std::vector<std::size_t> finished_as;
 };
@@ -37,6 +38,7 @@ class Fsdp2 final : public FsdpEngine {
     const Fsdp2Widens widens = job.half_precision ? runtime().behaviour.fsdp2_widens : Fsdp2Widens::nothing;
     const bool widens_all = widens == Fsdp2Widens::all_weights && model.all().front()->tensor.dtype() != DType::fp32;
     const bool comes_from_host = job.recipe.loads_on_host && !config.fills_from_rank0;
+    if (widens == Fsdp2Widens::what_trains) widen_trainable();
     std::vector<Tensor> replaced;  // accelerate holds the state dict, and FSDP its first shards, until set-up ends
     for (const Parameter* parameter : model.all()) replaced.push_back(parameter->tensor.detach());
     std::vector<Tensor> filled(model.all().size());  // in the state dict's order
@@ -51,7 +53,11 @@ class Fsdp2 final : public FsdpEngine {
       }
       if (!comes_from_host) continue;
       if (unit == root()) replaced.push_back(model.all().back()->tensor.detach());  // A loop's variable still holds it.
-      for (const Parameter* parameter : units_[unit].parameters) parameter->tensor.drop_data();
+      for (const Parameter* parameter : units_[unit].parameters) {
+        if (runtime().behaviour.fsdp2_wraps_ends && is_embedding(*parameter))
+          replaced.push_back(parameter->tensor.detach());
+        parameter->tensor.drop_data();
+      }
     }
     // A tied head is in the state dict too, so it gets a shard of its own until it is tied again
     // (fsdp2_load_full_state_dict).
@@ -67,10 +73,9 @@ class Fsdp2 final : public FsdpEngine {
     for (const Parameter* parameter : model.all()) {
       const std::size_t unit = shards[parameter->index()].first;
       Tensor& shard = *shards[parameter->index()].second;
-      if (shard.dtype() != DType::fp32 &&
-          (widens_all || (widens == Fsdp2Widens::what_trains && parameter->is_trainable()))) {
+      if (shard.dtype() != DType::fp32 && widens_all) {
         // `module.to` lets go of a unit's first shards once it has cast them all (_fully_shard.py, FSDPModule._apply).
-        (unit != root() && (widens_all || comes_from_host) ? of_unit : replaced).push_back(shard);
+        (unit != root() ? of_unit : replaced).push_back(shard);
         shard = buffer_for(*parameter, "to", Role::weights, shard.numel(), DType::fp32, shard_place());
       }
       if (parameter == units_[unit].parameters.back()) of_unit.clear();
@@ -85,7 +90,12 @@ class Fsdp2 final : public FsdpEngine {
     enter(root(), {});
     ModelOutput output =
         run_under_autocast(model_, runtime().behaviour.fsdp2_autocasts ? autocast() : std::nullopt, batch);
-    leave(root(), output.loss ? output.loss : output.logits);
+    Tensor& result = output.loss ? output.loss : output.logits;
+    leave(root(), result);
+    // FSDPState._force_complete_incomplete_states: a fused loss never calls the head.
+    for (std::size_t unit = 0; unit < root(); ++unit) {
+      if (std::exchange(groups_[unit].modules_to_run, 0) > 0) leave(unit, result);
+    }
     // The policy's `output_dtype` narrows logits that the head has widened (_fsdp_state.py, FSDPState._post_forward).
     const Scoped scope(runtime().scope, {model_.module().loss_scope->id(), Role::logits});
     if (output.logits && job_.half_precision) output.logits = to(output.logits, *job_.half_precision);
@@ -114,10 +124,63 @@ class Fsdp2 final : public FsdpEngine {
     for (ParameterGroup& group : groups_) group.sharded_gradients = {};
   }
 
-  Tensor before_forward(const Module& module, const Tensor& input) override { return enter(unit_of(module), input); }
-  void after_forward(const Module& module, Tensor& output) override { leave(unit_of(module), output); }
+  Tensor before_forward(const Module& module, const Tensor& input) override {
+    const std::size_t unit = unit_of(module);
+    if (unit != kNoUnit && groups_[unit].modules_to_run > 0) return cast_input(input);
+    if (unit != kNoUnit && !units_[unit].further_modules.empty()) {
+      groups_[unit].modules_to_run = 1 + units_[unit].further_modules.size();
+    }
+    return enter(unit, input);
+  }
+
+  void after_forward(const Module& module, Tensor& output) override {
+    const std::size_t unit = unit_of(module);
+    if (unit == kNoUnit || groups_[unit].modules_to_run == 0 || --groups_[unit].modules_to_run == 0)
+      leave(unit, output);
+  }
+
+  // A fused loss has to gather the head that it reads.
+  void before_borrowing(const Module& /*module*/) override {
+    const std::size_t unit = unit_of(*model_.module().lm_head);
+    if (unit == kNoUnit || groups_[unit].modules_to_run > 0) return;
+    groups_[unit].modules_to_run = 1;
+    enter(unit, {});
+  }
 
  private:
+  // This cast comes before the sharding, wherever the weights are. A model with 4-bit weights is left as it is.
+  void widen_trainable() {
+    if (model_.module().spec().quantization.method == Quantization::Method::bnb4) return;
+    Bytes on_host = 0;  // It is twice what these weights took before.
+    for (const Parameter* parameter : model_.trainable()) {
+      const Tensor& weight = parameter->tensor;
+      if (weight.dtype() == DType::fp32) continue;
+      if (weight.has_data()) {
+        weight.set_data(buffer_for(*parameter, "to", Role::weights, parameter->numel(), DType::fp32));
+      } else {
+        weight.impl()->dtype = DType::fp32;
+        on_host += parameter->bytes();
+      }
+    }
+    if (config_.loads_on_host && runtime().behaviour.fsdp2_widens_on_first_rank) {
+      runtime().recording.host_bytes_of_loader += on_host / 2;
+    } else if (on_host > 0) {
+      const Bytes before = host_copy_.bytes();
+      host_copy_ = {};
+      host_copy_ = buffer("weight", Role::weights, before + (config_.loads_on_host ? on_host : on_host / 2),
+                          DType::int8, Place::host);
+    }
+  }
+
+  // Variables of fsdp2_prepare_model hold the input's and the output's.
+  bool is_embedding(const Parameter& parameter) const {
+    return parameter.owner == model_.module().embed_tokens->id() || parameter.owner == model_.module().lm_head->id();
+  }
+
+  Tensor cast_input(const Tensor& input) const {
+    return input && is_float(input.dtype()) && job_.half_precision ? to(input, *job_.half_precision) : input;
+  }
+
   // `fully_shard` moves a whole unit to the device before it shards any of it.
   static void move_to_device(const Unit& unit) {
     for (const Parameter* parameter : unit.parameters) {
@@ -165,7 +228,7 @@ class Fsdp2 final : public FsdpEngine {
   // Mirrors FSDPParamGroup.unshard, which calls foreach_all_gather.
   void start_gather(std::size_t unit, bool is_ahead) {
     ParameterGroup& group = groups_[unit];
-    if (group.arriving || group.is_gathered) return;
+    if (group.arriving || group.is_gathered || group.shards.empty()) return;
     const Scoped stream(runtime().stream, Stream::gather);
     std::vector<Tensor> inputs;
     Bytes whole = 0;
@@ -212,7 +275,7 @@ class Fsdp2 final : public FsdpEngine {
   Tensor enter(std::size_t unit, const Tensor& input) {
     if (unit == kNoUnit) return input;
     ParameterGroup& group = groups_[unit];
-    const Tensor cast = input && job_.half_precision ? to(input, *job_.half_precision) : input;
+    const Tensor cast = cast_input(input);
     const bool is_recomputed = group.state == State::before_gradients;
     if (!is_recomputed) group.state = State::forward;
     runtime().spend(&Work::module_hooks, 1);
@@ -225,7 +288,9 @@ class Fsdp2 final : public FsdpEngine {
     if (unit == kNoUnit || groups_[unit].state == State::before_gradients) return;
     ParameterGroup& group = groups_[unit];
     if (!runtime().in_backward) {
-      if (config_.reshards_after_forward && (unit != root() || runtime().behaviour.fsdp2_reshards_root)) release(group);
+      const bool may_release =
+          !units_[unit].stays_gathered && (unit != root() || runtime().behaviour.fsdp2_reshards_root);
+      if (config_.reshards_after_forward && may_release) release(group);
       group.finished_as.push_back(finished_.size());
       finished_.push_back(unit);
     }
