@@ -4,6 +4,7 @@ from tests.jobs import A100, LORA, warning_ids
 from validation.cases import recorded_cases
 from validation.compare import TOLERANCE, check, errors, options_for, real_readings
 from validation.stack import named_stacks
+from validation.trainers import trainer_of
 
 CASES = recorded_cases()
 
@@ -31,7 +32,7 @@ def test_a_real_run_is_within_the_margin(case):
 def test_every_recorded_case_names_its_whole_stack():
     libraries = {"transformers", "torch", "deepspeed", "peft", "accelerate", "liger-kernel"}
     for case in CASES:
-        assert case["stack"].keys() >= libraries | {case.get("trainer", "llamafactory")}, case["id"]
+        assert case["stack"].keys() >= libraries | set(trainer_of(case).LIBRARIES), case["id"]
 
 
 def test_only_stacks_that_were_not_traced_get_a_warning(memplan):

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from validation import compare, long_runs, margin, megatron, real_runs
-from validation.cases import ESTIMATES, ROOT, Case, is_trl, model_config, recorded_cases
+from validation.cases import ESTIMATES, ROOT, Case, model_config, recorded_cases
 from validation.random_methods import OPTIMIZERS
 from validation.random_models import EXPERT_COUNTS
 from validation.stack import DEFAULT_STACK, named_stacks, stack_name
+from validation.trainers import name_of
 
 PAGE = ROOT / "docs" / "accuracy.md"
 METERS = {"allocated_bytes": "Peak allocated", "reserved_bytes": "Peak reserved", "device_bytes": "`nvidia-smi`"}
@@ -21,10 +22,17 @@ UNMEASURED = (
     "Qwen (1), Baichuan2, ChatGLM3 and glm-4-9b, whose code is their own; Gemma 3's tower; gpt-oss",
     "GPTQ, AWQ and FP8 checkpoints; paged optimizers; video frames; Liger before 0.6.2",
     "NVMe offload",
+    "Ring attention; ms-swift on Megatron; releases of a trainer that have no row above",
     "`use_v1_kernels` on Ascend; FSDP's saving and resuming",
     "Host RAM beyond the resident tensors: pinned rounding, loading, saving, resuming",
     "ZeRO-1 and 2 ranks other than rank 0",
 )
+OTHER_TRAINERS = {
+    "trl": ("TRL", "trl"),
+    "swift": ("ms-swift", "ms-swift"),
+    "axolotl": ("Axolotl", "axolotl"),
+    "transformers": ("A script of one's own, on transformers", "transformers"),
+}
 Test = Callable[[Case], bool]
 
 
@@ -70,8 +78,17 @@ def title_of_stack(name: str) -> str:
     return title.format_map(named_stacks()[name]) + (" (the default)" if name == DEFAULT_STACK else "")
 
 
-def runs_trl(command: str) -> Test:
-    return lambda case: is_trl(case) and case["command"] == command
+def other_trainers() -> dict[str, Test]:
+    """A row for each traced release of each."""
+
+    def runs_on(trainer: str, library: str, version: str) -> Test:
+        return lambda case: name_of(case) == trainer and case["stack"][library] == version
+
+    rows = {}
+    for trainer, (title, library) in OTHER_TRAINERS.items():
+        for versions in named_stacks(trainer).values():
+            rows[f"{title} {versions[library]}"] = runs_on(trainer, library, versions[library])
+    return rows
 
 
 def traced_features() -> dict[str, Test]:
@@ -114,12 +131,11 @@ def traced_features() -> dict[str, Test]:
         "Parameter offload": offloads("offload_param"),
     }
 
-    def without_trl(test: Test) -> Test:
-        return lambda case: not is_trl(case) and test(case)
+    def of_llamafactory(test: Test) -> Test:
+        return lambda case: name_of(case) == "llamafactory" and test(case)
 
     stacks = {title_of_stack(name): on_stack(name) for name in named_stacks()}
-    trl = {"TRL 0.24, `sft`": runs_trl("sft"), "TRL 0.24, `dpo`": runs_trl("dpo")}
-    return {name: without_trl(test) for name, test in features.items()} | stacks | trl
+    return {name: of_llamafactory(test) for name, test in features.items()} | stacks | other_trainers()
 
 
 def row(feature: str, evidence: str, samples: list[Sample]) -> str:
