@@ -112,6 +112,9 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
     train = case["train"]
     if train.get("rl") == "kto":
         train["micro_batch_size"] = 2  # KTO pairs each prompt with another's answer.
+    if "reward_model" in train:
+        # The tracer's loader would build the decoder under the head in the dtype of config.json.
+        case["dimensions"]["torch_dtype"] = "bfloat16"
     if "rl" in train and not is_newest:
         train |= dict.fromkeys(LORA_KERNELS, False)  # Axolotl refuses them.
     if case["deepspeed"] and case["deepspeed"]["stage"] == 3:

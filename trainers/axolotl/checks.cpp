@@ -9,6 +9,7 @@
 #include "trainers/axolotl/fsdp.hpp"
 #include "trainers/axolotl/job.hpp"
 #include "trainers/axolotl/recipe.hpp"
+#include "trainers/common/environment.hpp"
 #include "trainers/common/refusals.hpp"
 
 // What Axolotl refuses is in utils/schemas/validation.py.
@@ -165,6 +166,15 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
                                             "stops; set lora_qkv_kernel and lora_o_kernel to false",
                                             scenario.model.family->type),
                                 severity});
+  }
+  // Later releases set the variable themselves (loaders/patch_manager.py, _deactivate_hf_async_load).
+  if (scenario.model.quantization.is_bitsandbytes() && scenario.stack.is_at_least("transformers", {5}) &&
+      !since(sources, {0, 16}) && !is_enabled(sources.environment, kSerialLoading)) {
+    scenario.hazards.push_back({kLoadsAhead,
+                                fmt::format("transformers 5 may put most of the 16-bit weights on the device before it "
+                                            "quantizes them; set {}=1, or use Axolotl 0.16 or later",
+                                            kSerialLoading),
+                                Severity::tight});
   }
   // cut_cross_entropy/cce.py, LinearCrossEntropyFunction.backward, releases a head that ZeRO-3 still holds.
   if (scenario.job.zero_stage() == 3 && std::holds_alternative<CutCrossEntropy>(scenario.job.recipe.loss)) {

@@ -1,0 +1,202 @@
+import json
+
+import pytest
+import yaml
+
+from tests.jobs import A100, EIGHT_A100, GIB, LLAMA_PARAMETERS, message_of, warning_ids
+from validation.cases import ROOT
+from validation.launch_script import command_of
+
+EXAMPLE = ROOT / "examples" / "axolotl-qlora.yaml"
+CUT = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin"
+LIGER = "axolotl.integrations.liger.LigerPlugin"
+LORA = {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
+FSDP1 = {"fsdp": ["full_shard", "auto_wrap"], "fsdp_config": {"fsdp_use_orig_params": False}}
+# Llama 3.2 1B.
+WIDTH, VOCABULARY, LAYERS, PARAMETERS = 2048, 128256, 16, 1_235_814_400
+
+
+def job(memplan, model="Llama-3.2-1B", **keys):
+    usual = {"base_model": model, "datasets": [{"path": "data"}], "learning_rate": 1e-4, "sequence_len": 256}
+    return memplan.write("job.yml", yaml.safe_dump(usual | keys))
+
+
+def check(memplan, *options, **keys):
+    return memplan.json("check", job(memplan, **keys), *(options if "--device" in options else (*A100, *options)))
+
+
+def release(version):
+    return ["--stack", f"axolotl={version}"]
+
+
+def test_a_config_and_its_commands_give_the_same_report(memplan):
+    expected = memplan.json("check", EXAMPLE, "micro_batch_size=1", "sample_packing=false", *A100, "--devices", 2)
+    assert (expected["job"]["trainer"], expected["verdict"]) == ("axolotl", "fits")
+    for command in (
+        f"axolotl train {EXAMPLE} --micro-batch-size 1 --no-sample-packing --num-processes 2",
+        f"axolotl train --micro-batch-size=1 {EXAMPLE} --sample_packing False -- --num_processes 2",
+        f"axolotl train {EXAMPLE} --micro-batch-size 1 --no-sample-packing --launcher torchrun -- --nproc_per_node=2",
+    ):
+        assert memplan.json("check", *A100, "--", command)["peak"] == expected["peak"]
+
+
+def test_the_defaults_are_full_tuning_in_bfloat16(memplan):
+    report = check(memplan, model="Llama-3.1-8B", flash_attention=True)
+    assert report["parameters"]["trainable"] == LLAMA_PARAMETERS
+    assert report["peak"]["role_bytes"]["weights"] == pytest.approx(2 * LLAMA_PARAMETERS, rel=0.001)
+    assert (report["stack"]["axolotl"], report["stack"]["transformers"]) == ("0.21.0", "5.20.1")
+
+
+def test_the_embeddings_stay_in_float32_without_flash_attention(memplan):
+    weights = check(memplan)["peak"]["role_bytes"]["weights"]
+    assert weights == pytest.approx(2 * PARAMETERS + 2 * VOCABULARY * WIDTH, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("transformers", "axolotl"), [("4.36.2", "0.3.0"), ("4.41.2", "0.4.0"), ("4.48.3", "0.7.0"), ("5.3.0", "0.15.0")]
+)
+def test_transformers_dates_the_release(memplan, transformers, axolotl):
+    assert check(memplan, "--stack", f"transformers={transformers}", bf16=True)["stack"]["axolotl"] == axolotl
+
+
+def test_a_key_that_the_release_or_a_plugin_lacks_does_nothing(memplan):
+    plain = check(memplan, *release("0.9.0"), gradient_checkpointing=True)
+    for keys in ({"activation_offloading": True}, {"liger_fused_linear_cross_entropy": True}):
+        report = check(memplan, *release("0.9.0"), gradient_checkpointing=True, **keys)
+        assert report["peak"] == plain["peak"]
+        assert next(iter(keys)) in message_of(report, "key_ignored")
+
+
+@pytest.mark.parametrize(
+    ("version", "dropout", "are_on"),
+    [("0.9.0", 0, False), ("0.13.1", 0, True), ("0.13.1", 0.1, False), ("0.21.0", 0.1, True)],
+)
+def test_the_lora_kernels_turn_themselves_on(memplan, version, dropout, are_on):
+    keys = LORA | {"lora_dropout": dropout}
+    off = check(memplan, *release(version), **keys, lora_mlp_kernel=False)["tensors"]
+    assert (check(memplan, *release(version), **keys)["tensors"] != off) == are_on
+
+
+def test_a_pattern_matches_whole_names(memplan):
+    keys = {"adapter": "lora", "lora_r": 8, "lora_target_modules": r"model\.layers\.[\d]+\.self_attn\.(q|o)_proj"}
+    assert check(memplan, **keys)["parameters"]["trainable"] == LAYERS * 2 * 8 * (WIDTH + WIDTH)
+    assert "whole name" in memplan.error("check", job(memplan, **keys | {"lora_target_modules": "q_proj"}), *A100)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "bytes_each"), [("adamw_torch_8bit", 1 + 4 / 256), ("adamw_torch_4bit", 0.5 + 4 / 128)]
+)
+def test_torchao_keeps_two_quantized_moments(memplan, optimizer, bytes_each):
+    resident = check(memplan, flash_attention=True, optimizer=optimizer)["tensors"]["resident_bytes"]
+    assert resident == pytest.approx((2 + 2 * bytes_each) * PARAMETERS, rel=0.002)
+
+
+def test_lean_losses_spare_the_logits(memplan):
+    def peak(**keys):
+        report = check(memplan, sequence_len=8192, gradient_checkpointing=True, flash_attention=True, **LORA, **keys)
+        return max(report["tensors"]["phase_peak_bytes"].values()) - report["tensors"]["resident_bytes"]
+
+    logits = 2 * 8192 * VOCABULARY
+    assert peak(plugins=[CUT]) < logits < peak(chunked_cross_entropy=True) < 4 * logits < peak()
+
+
+@pytest.mark.parametrize("key", ["pad_to_sequence_len", "sample_packing"])
+def test_short_samples_save_nothing_where_rows_are_filled(memplan, key):
+    short, full = (check(memplan, "--tokens", tokens, sequence_len=1024, **{key: True}) for tokens in (64, 1000))
+    assert short["tensors"] == full["tensors"]
+
+
+def test_only_its_own_command_sets_the_allocator(memplan):
+    config = job(memplan)
+    module = ["--", "accelerate", "launch", "--num_processes=1", "-m", "axolotl.cli.train", config]
+    own = memplan.json("check", config, *A100)["peak"]
+    assert memplan.json("check", *A100, "--env", "PYTORCH_ALLOC_CONF=expandable_segments:True", *module)["peak"] == own
+    assert memplan.json("check", *A100, *module)["peak"] != own
+
+
+def test_a_stock_deepspeed_file_is_known_by_its_name(memplan):
+    report = check(memplan, *EIGHT_A100, deepspeed="deepspeed_configs/zero3_bf16_cpuoffload_all.json")
+    assert "stock_deepspeed_assumed" in warning_ids(report)
+    assert report["tensors"]["resident_bytes"] < 2 * PARAMETERS < report["tensors"]["host_resident_bytes"] * 8
+
+
+def test_fsdp_1_runs_until_0_19_and_a_plan_moves_it(memplan):
+    assert check(memplan, *EIGHT_A100, *release("0.13.1"), **FSDP1)["verdict"] == "fits"
+    report = check(memplan, *EIGHT_A100, **FSDP1)
+    assert (report["verdict"], "fsdp1_removed" in warning_ids(report)) == ("crash", True)
+    memplan.json("plan", job(memplan, **FSDP1), *EIGHT_A100, "--out", "planned")
+    written = yaml.safe_load((memplan.folder / "planned" / "train.yaml").read_text())
+    assert (written["fsdp_version"], "fsdp" in written) == (2, False)
+    assert memplan.json("check", "planned/train.yaml", *EIGHT_A100)["verdict"] == "fits"
+
+
+def test_the_kernels_stop_a_model_with_a_joint_projection(memplan):
+    report = check(memplan, model="Phi-3-mini-4k", **LORA)
+    assert (report["verdict"], "lora_kernels_unsupported" in warning_ids(report)) == ("crash", True)
+    assert check(memplan, model="Phi-3-mini-4k", **LORA, lora_mlp_kernel=True)["verdict"] == "fits"
+
+
+def test_zero3_builds_in_float32_while_the_precision_is_auto(memplan):
+    auto, named = (
+        check(memplan, *EIGHT_A100, **LORA, deepspeed=f"deepspeed_configs/{name}.json")
+        for name in ("zero3", "zero3_bf16")
+    )
+    assert ["weights_in_float32" in warning_ids(report) for report in (auto, named)] == [True, False]
+    extra = auto["tensors"]["resident_bytes"] - named["tensors"]["resident_bytes"]
+    assert extra == pytest.approx(2 * PARAMETERS / 8, rel=0.02)
+
+
+def test_quantized_loading_is_in_doubt_before_0_16(memplan):
+    keys = LORA | {"adapter": "qlora", "load_in_4bit": True}
+    stacks = [release("0.15.0"), [*release("0.15.0"), "--env", "HF_DEACTIVATE_ASYNC_LOAD=1"], release("0.16.0")]
+    assert [check(memplan, *stack, **keys)["verdict"] for stack in stacks] == ["tight", "fits", "fits"]
+
+
+def test_context_parallelism_divides_the_activations(memplan):
+    def activations(**keys):
+        keys |= {"sequence_len": 16384, "attn_implementation": "flash_attention_2", "gradient_checkpointing": True}
+        tensors = check(memplan, *EIGHT_A100, **LORA, **keys)["tensors"]
+        return tensors["phase_peak_bytes"]["backward"] - tensors["resident_bytes"]
+
+    assert activations(context_parallel_size=4) == pytest.approx(activations() / 4, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"rl": "grpo"}, "rl"),
+        ({"tiled_mlp": True}, "tiled_mlp"),
+        ({"optimizer": "muon"}, "optimizer"),
+        ({"attn_implementation": "flex_attention"}, "attn_implementation"),
+        ({"plugins": ["axolotl.integrations.kd.KDPlugin"]}, "KDPlugin"),
+        ({"plugins": [CUT, LIGER], "liger_fused_linear_cross_entropy": True}, "only one"),
+        (LORA | {"load_in_4bit": True}, "adapter: qlora"),
+        (LORA | {"peft_use_dora": True}, "lora_mlp_kernel"),
+        ({"activation_offloading": True}, "gradient_checkpointing"),
+        ({"model_config": {"num_hidden_layers": 2}}, "num_hidden_layers"),
+        ({"sequence_length": 8192}, "sequence_len"),
+        ({"per_device_train_batch_size": 8}, "per_device_train_batch_size"),
+    ],
+)
+def test_what_is_not_modelled_is_refused_by_name(memplan, keys, named):
+    assert named in memplan.error("check", job(memplan, **keys), *A100)
+
+
+def test_a_plan_is_written_in_axolotls_keys_and_reads_back(memplan):
+    config = job(memplan, sequence_len=8192, micro_batch_size=4, **LORA)
+    card = [*A100, "--device-memory", 16]
+    assert memplan.json("check", config, *card)["verdict"] == "oom"
+    plan = memplan.json("plan", config, *card, "--out", "planned")["plans"][0]
+    folder = memplan.folder / "planned"
+    written = yaml.safe_load((folder / "train.yaml").read_text())
+    assert written["micro_batch_size"] * written["gradient_accumulation_steps"] == 4
+    assert command_of(folder / "launch.sh")[-3:] == ["-m", "axolotl.cli.train", str(folder / "train.yaml")]
+    assert "axolotl==0.21.0" in (folder / "requirements.txt").read_text()
+    assert memplan.json("check", folder / "launch.sh", *card)["peak"] == plan["report"]["peak"]
+    assert plan["report"]["peak"]["allocated_bytes"] < 16 * GIB
+
+
+def test_explore_starts_from_a_config_for_each_method(memplan):
+    methods = memplan.json("explore", "Llama-3.2-1B", "--trainer", "axolotl", "--device", "rtx-4090")["methods"]
+    assert [method["tuning"] for method in methods if method["plan"]] == ["full", "lora", "qlora"]
+    assert "axolotl" in json.dumps(methods[0]["plan"]["report"]["stack"])
