@@ -17,9 +17,10 @@ constexpr std::size_t kEventsPerLayer = 16384;  // a guess, to spare the copying
 
 // The job as it applies to a model that does not train.
 Job without_training(Job job) {
+  if (job.tuning != Tuning::full) job.recipe.casts_before_adapters.clear();  // Without adapters, both load alike.
+  job.recipe.casts_after_adapters.clear();
   job.tuning = Tuning::none;
   job.merged_adapter.reset();
-  job.recipe.casts_before_adapters = job.recipe.casts_after_adapters = {};
   job.checkpoints = job.adds_embedding_noise = job.adds_balancing_loss = job.upcasts_logits = job.upcasts_norms = false;
   return job;
 }
