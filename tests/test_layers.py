@@ -15,24 +15,35 @@ MAY_INCLUDE = {
 }
 CORE = ("model_specs", "simulator", "planner")
 STRING = re.compile(r"""'(?:\\.|[^'\\])'|R"\(((?s:.*?))\)"|"((?:\\.|[^"\\\n])*)"|//(.*)""")
-TRAINER_NAME = re.compile(r"llama.?factory|\btrl\b|mcore_adapter|USE_MCA|OPTIM_TORCH|FORCE_TORCHRUN", re.IGNORECASE)
+TRAINER_NAME = re.compile(r"llama.?factory|\btrl\b|swift|axolotl|mcore_adapter|USE_MCA|OPTIM_TORCH|FORCE_TORCHRUN", re.IGNORECASE)
 OUTSIDE_WORLD = re.compile(
     r"std::(async|j?thread|[io]?fstream|cin|cout|cerr|getenv)\b|\b(dlopen|popen|fopen|fmt::print)\("
     r"|(fs|filesystem)::(exists|is_\w+|absolute|current_path|directory_iterator)\b"
 )
 # These are spelled like a trainer's key, and mean something else where they stand.
 HOMONYMS = {
-    "model_specs/families/chatglm.cpp": {"quantization_bit"},  # a key of config.json
+    "model_specs/families/assumed_family.cpp": {"model_type"},  # a key of config.json
+    "model_specs/families/assumed_family.hpp": {"model_type"},
+    "model_specs/families/baichuan.cpp": {"model_max_length"},
+    "model_specs/families/blocks.hpp": {"model"},  # a module
+    "model_specs/families/chatglm.cpp": {"quantization_bit", "seq_length"},  # keys of config.json
+    "model_specs/families/family.hpp": {"model_type"},
     "model_specs/families/model.hpp": {"attn_implementation"},  # likewise
-    "model_specs/families/model_config.cpp": {"attn_implementation", "dtype", "torch_dtype"},
-    "model_specs/families/quantization.cpp": {"fp8"},  # a value in config.json
+    "model_specs/families/model_config.cpp": {"attn_implementation", "dtype", "model_type", "torch_dtype"},
+    "model_specs/families/model_config.hpp": {"model_type"},
+    "model_specs/families/quantization.cpp": {"bits", "fp8", "quant_method"},  # in config.json
     "model_specs/hardware/device.cpp": {"bf16"},  # a key of a device description
     "model_specs/job/dataset.cpp": {"split"},  # a key of a lengths file
     "model_specs/versions/behaviour.hpp": {"fsdp_config"},  # a field of transformers' TrainingArguments
     "model_specs/versions/behaviour.cpp": {"deepspeed"},  # the library
     "planner/constraints.hpp": {"fsdp", "optimizer", "packing"},  # values of --allow
     "simulator/analysis/known_failures.cpp": {"deepspeed"},
-    "simulator/strategies/lora.cpp": {"lora_dropout"},  # PEFT's module
+    "simulator/models/causal_lm.cpp": {"model"},  # a module
+    "simulator/models/module.cpp": {"modules_to_save"},  # PEFT's module
+    "simulator/models/module.hpp": {"modules_to_save"},
+    "simulator/strategies/lora.cpp": {"lora_dropout"},
+    "simulator/strategies/tuned_model.cpp": {"modules_to_save"},
+    "simulator/strategies/tuning.cpp": {"modules_to_save"},
     "simulator/strategies/zero/sharded_optimizer.cpp": {"optimizer"},  # a tensor's label
     "simulator/tensors/recording.hpp": {"optimizer"},  # a role in the JSON report
 }
@@ -59,6 +70,7 @@ def training_keys():
 def keys_in(text, keys):
     """A key that is a plain word, such as `stage`, counts only as a string of its own."""
     strings, comments = strings_and_comments(text)
+    comments = [re.sub(r"\S+\.py\b", "", comment) for comment in comments]  # An upstream file's name is no key.
     compounds = {word for prose in strings + comments for word in re.findall(r"\w+_\w+", prose)}
     return keys & (compounds | set(strings))
 
@@ -92,7 +104,8 @@ def test_a_folder_includes_only_those_below_it(folder):
 def test_only_the_trainers_know_a_trainers_name_or_key():
     keys = training_keys()
     for path, text in sources(*CORE).items():
-        assert not TRAINER_NAME.findall(text), path
+        # A comment may name the trainer whose source the code mirrors.
+        assert not TRAINER_NAME.findall(re.sub("//.*", "", text)), path
     found = {path: keys_in(text, keys) for path, text in sources(*CORE).items()}
     assert {path: names for path, names in found.items() if names} == HOMONYMS
     for path in (ROOT / "model_specs" / "data").glob("*.tsv"):
