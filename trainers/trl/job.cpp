@@ -45,10 +45,7 @@ void read_targets(const Sources& sources, Lora& lora) {
   const std::string first = lora.targets.front();
   if (lora.targets.size() > 1 || (Release(sources).since({1, 17}) && std::ranges::all_of(first, is_plain))) return;
   lora.targets.clear();
-  if (first == "all-linear") return;
-  train.fail(
-      kKey,
-      "PEFT reads a single text as a pattern, which is not modelled; all-linear and lists of two or more names are");
+  if (first != "all-linear") lora.pattern = first;
 }
 
 Lora read_lora(const Sources& sources, const Job& job) {
@@ -122,7 +119,8 @@ void read_packing(const Sources& sources, Job& job) {
       train.choice("packing_strategy", {"bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped"}) != "wrapped";
   if (keeps_positions && (!release.since({1, 20}) || sources.model->delta_rule() != nullptr))
     job.is_padding_free = true;
-  job.separates_packed = keeps_positions && !job.is_padding_free;
+  job.separates_packed = keeps_positions && !job.is_padding_free && job.attention == Attention::flash;
+  job.recipe.masks_packed_rows = keeps_positions && !job.is_padding_free && !job.separates_packed;
   if (job.eval_batch && job.packs && !job.is_padding_free && !train.flag("eval_packing", true)) {
     train.fail("eval_packing", "evaluating on padded samples while training packs them is not modelled");
   }
@@ -171,19 +169,26 @@ Reference reference_of(const Sources& sources, const Job& job) {
   return needs_none ? Reference::none : Reference::copy;
 }
 
-Recipe recipe_for(const Sources& sources, const Job& job) {
-  return {
-      // trainer/dpo_trainer.py, DPOTrainer.__init__, only puts the reference model in evaluation mode.
-      .freezes_reference = false,
-      .keeps_kv_cache = Release(sources).caches_without_checkpoints(),
-      // All trainers but that of `sft` call `disable_dropout_in_model`.
-      .adapters_drop_out = job.is<Supervised>() || !Fields(sources.train).flag("disable_dropout", true),
-      // trainer/dpo_trainer.py, DPOTrainer.compute_ref_log_probs.
-      .reference_bypasses_ddp = true,
-      .padding_multiple = read_padding_multiple(sources, job),
-      .flattens_packed_rows = true,
-      .loss = read_loss(sources, job),
-  };
+void fill_recipe(const Sources& sources, Job& job) {
+  Recipe& recipe = job.recipe;
+  // trainer/dpo_trainer.py, DPOTrainer.__init__, only puts the reference model in evaluation mode.
+  recipe.freezes_reference = false;
+  recipe.keeps_kv_cache = Release(sources).caches_without_checkpoints();
+  // All trainers but that of `sft` call `disable_dropout_in_model`.
+  recipe.adapters_drop_out = job.is<Supervised>() || !Fields(sources.train).flag("disable_dropout", true);
+  // trainer/dpo_trainer.py, DPOTrainer.compute_ref_log_probs.
+  recipe.reference_bypasses_ddp = true;
+  recipe.padding_multiple = read_padding_multiple(sources, job);
+  recipe.flattens_packed_rows = true;
+  recipe.loss = read_loss(sources, job);
+}
+
+// transformers/trainer.py, Trainer._wrap_model, cannot see that a PEFT model is checkpointed. From 1.16 on, TRL expects
+// that a vision tower may get no gradient.
+bool finds_unused_by_default(const Sources& sources, const Job& job) {
+  const bool expects_idle_tower = sources.model->vision && Release(sources).since({1, 16}) &&
+                                  !asks_for_reentry(Fields(sources.train)).value_or(false);
+  return job.tuning == Tuning::lora || !job.checkpoints || expects_idle_tower;
 }
 
 }  // namespace
@@ -195,6 +200,7 @@ void read_job(const Sources& sources, Scenario& scenario) {
   job.objective = objective_of(release);
   job.tuning = train.flag("use_peft") ? Tuning::lora : Tuning::full;
   if (job.tuning == Tuning::lora) job.lora = read_lora(sources, job);
+  job.frozen = {.tower = false, .projector = false};
   job.reference = reference_of(sources, job);
   job.half_precision = read_half_precision(train, sources.hardware.device, release.defaults_to_bf16());
   job.attention = read_attention(sources);
@@ -209,11 +215,10 @@ void read_job(const Sources& sources, Scenario& scenario) {
   read_batches(train, job, scenario.warnings);
   read_packing(sources, job);
   read_loop(sources, job);
-  // transformers/trainer.py, Trainer._wrap_model, cannot see that a PEFT model is checkpointed.
-  job.parallelism = read_ddp(train, job.tuning == Tuning::lora || !job.checkpoints);
+  job.parallelism = read_ddp(train, finds_unused_by_default(sources, job));
   read_deepspeed_or_fsdp(sources, scenario);
   read_checkpointing(sources, job);
-  job.recipe = recipe_for(sources, job);
+  fill_recipe(sources, job);
 }
 
 }  // namespace memplan::trl

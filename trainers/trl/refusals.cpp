@@ -62,14 +62,13 @@ void refuse_model(const Sources& sources) {
   // trainer/utils.py, create_model_from_path, has them widened from 1.20 on.
   const bool stays_narrow =
       model.quantization.method == Quantization::Method::dequantized && !Release(sources).since({1, 20});
-  if (model.vision || model.uses_remote_code || stays_narrow) {
-    train.fail("model_name_or_path", fmt::format("a model with {} is not modelled under TRL",
-                                                 model.vision             ? "a vision tower"
+  const bool lacks_tower = model.vision && !Release(sources).loads_towers();
+  if (lacks_tower || model.uses_remote_code || stays_narrow) {
+    train.fail("model_name_or_path", fmt::format("a model with {} is not modelled under `trl {}` {}",
+                                                 lacks_tower              ? "a vision tower"
                                                  : model.uses_remote_code ? "remote code"
-                                                                          : "FP8 or MXFP4 weights, before 1.20,"));
-  }
-  if (sources.media.asks_for_pictures()) {
-    throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
+                                                                          : "FP8 or MXFP4 weights",
+                                                 sources.command, sources.stack.versions.at("trl")));
   }
 }
 
@@ -122,8 +121,7 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
   if (job.fsdp() && (job.lora.is_dora || train.is_active("lora_modules_to_save"))) {
     throw InputError("FSDP is not modelled under TRL with use_dora or lora_modules_to_save");
   }
-  if (job.fsdp() && job.reference == Reference::copy &&
-      !Release(sources).since(job.is<Dpo>() ? Version{1, 20} : Version{1, 20})) {
+  if (job.fsdp() && job.reference == Reference::copy && !Release(sources).since({1, 20})) {
     throw InputError("FSDP with a reference model is not modelled before TRL 1.20");
   }
   refuse_for_back_end(train, scenario);

@@ -34,6 +34,8 @@ struct Release {
   bool passes_init_kwargs() const { return since({1, 14}) || (is("reward") && !passes_model_keys()); }
   // trainer/utils.py, create_model_from_path, gives one process `device_map="auto"`.
   bool maps_to_device() const { return since_by_command({1, 5}, {1, 5}, {1, 8}, {0, 26}); }
+  // Before, the script loads a vision-language model as one that takes only text, or not at all.
+  bool loads_towers() const { return since_by_command({0, 22}, {1, 5}, {1, 8}, kNever); }
   // The script of `kto` loads a second model even beside adapters.
   bool always_copies_reference() const { return is("kto") && !since({1, 8}); }
   // The script of `dpo` leaves the reference to the trainer, which loads it by `model_init_kwargs` alone.
@@ -44,6 +46,7 @@ struct Release {
   // trainer/*_trainer.py, __init__.
   bool avoids_reentry() const { return since({0, 28}); }
   bool reenters_under_zero3() const { return since(is("sft") ? Version{0, 28} : Version{1, 9}); }  // with adapters
+  Count reward_outputs() const { return since({0, 26}) && !since({0, 29}) ? 2 : 1; }  // These leave out `num_labels`.
   bool has_tiled_head() const { return since({1, 15}) && !is("reward"); }
   bool balances_experts() const { return since_by_command({1, 7}, {1, 8}, {1, 8}, kNever); }
 

@@ -41,6 +41,21 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
   }
 }
 
+// trainer/sft_trainer.py, SFTTrainer.__init__, refuses to pack or join the samples of a dataset with images.
+Media read_media(const Sources& sources, const Job& job) {
+  const MediaRequest& request = sources.media;
+  if (request.video_frames) throw InputError("--video-frames: TRL's collators take no video");
+  if (takes_pictures(sources))
+    return media_of(request, kPictureLimits, *sources.model->vision, sources.tokens.has_value());
+  if (!request.asks_for_pictures()) return {};
+  if (!sources.model->vision) throw InputError("--image-size, --images: " + sources.model->name + " takes only text");
+  Fields(sources.train)
+      .fail(job.packs             ? "packing"
+            : job.is_padding_free ? "padding_free"
+                                  : "precompute_ref_log_probs",
+            "TRL refuses it for a dataset with images");
+}
+
 // trainer/kto_trainer.py takes the samples in order. `shuffle_dataset` draws on NumPy's generator.
 void read_order(const Sources& sources, Scenario& scenario) {
   const Fields train(sources.train);
@@ -59,6 +74,12 @@ std::vector<std::string> keys_that_matter(const Job& job) {
 
 }  // namespace
 
+bool takes_pictures(const Sources& sources) {
+  const Fields train(sources.train);
+  return sources.model->vision && !train.flag("packing") && !(sources.command == "sft" && train.flag("padding_free")) &&
+         !train.flag("precompute_ref_log_probs");
+}
+
 Scenario read_scenario(const Sources& sources) {
   const Fields train(sources.train);
   refuse_inputs(sources);
@@ -67,6 +88,7 @@ Scenario read_scenario(const Sources& sources) {
   const Job& job = scenario.job;
   refuse_past_limit(sources, scenario);
   load_models(sources, scenario);
+  scenario.media = read_media(sources, job);
   read_order(sources, scenario);
   refuse_combinations(sources, scenario);
   refuse_remote_code(train, scenario, train.flag("trust_remote_code"));

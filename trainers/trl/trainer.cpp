@@ -155,9 +155,12 @@ class Trl final : public TransformersTrainer {
 
   bool launches_with_accelerate() const override { return true; }
 
+  PictureLimits picture_limits(const Sources& /*sources*/) const override { return kPictureLimits; }
+
   UnseenData unseen_data(const Sources& sources) const override {
     const Fields train(sources.train);
-    return {.is_streamed = train.flag("dataset_streaming") || train.flag("streaming")};
+    return {.has_pictures = takes_pictures(sources),
+            .is_streamed = train.flag("dataset_streaming") || train.flag("streaming")};
   }
 
   void read_own_documents(const Request& request, const ConfigFolder& folder, Sources& sources) const override {
@@ -206,7 +209,7 @@ class Trl final : public TransformersTrainer {
           sources.train.set("dtype", sources.model->dtype == DType::fp16 ? "float16" : "bfloat16");
         return sources.train.set("load_in_4bit", true);
       case Concession::packing:
-        if (sources.command == "sft") sources.train.set("packing", true);
+        if (sources.command == "sft" && !sources.model->vision) sources.train.set("packing", true);
         return;
       case Concession::lora: break;
     }
