@@ -10,7 +10,10 @@ EXAMPLE = ROOT / "examples" / "trl-sft.yaml"
 QWEN = "model_name_or_path=Qwen3-8B"
 SFT = "dataset_text_field=text"  # Only `trl sft` takes this key.
 SHORT = ["--tokens", 64]
+OLDER = ["--stack", "trl=0.24.0"]
 NEWER = ["--stack", "trl=0.24.0,transformers=5.2.0"]
+SMALL = "model_name_or_path=Qwen2.5-0.5B"
+SMALL_PARAMETERS, SMALL_VOCABULARY, SMALL_WIDTH = 494_032_768, 151_936, 896
 
 
 def weights_of(report):
@@ -93,7 +96,10 @@ def test_the_launchers_keys_count_only_where_trl_passes_them_on(memplan):
     report = json.loads(memplan.run("check", *A100, "--json", "--", "trl", "sft", *flags).stdout)
     assert report["devices"] == 4
     assert weights_of(report) == 2 * (QWEN_PARAMETERS + report["parameters"]["trainable"]) / 4
-    assert "only `trl sft`" in memplan.error("check", QWEN, *A100, "--", "trl", "dpo", "--num_processes", 4)
+    dpo = ["--", "trl", "dpo", "--num_processes", 4]
+    assert "from 0.29 on" in memplan.error("check", SMALL, *A100, *OLDER, *dpo)
+    assert memplan.json("check", SMALL, *A100, *SHORT, *dpo)["devices"] == 4
+    assert memplan.json("check", SMALL, *A100, *SHORT, "--", "trl", "kto", "--nproc_per_node", 2)["devices"] == 2
 
 
 def test_the_configs_variables_reach_the_allocator(memplan):
@@ -108,20 +114,22 @@ def test_the_configs_variables_reach_the_allocator(memplan):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["packing=true"], "packing under TRL"),
-        (["load_in_4bit=true"], "quantization under TRL"),
-        (["loss_type=dft"], "dft is not modelled"),
+        (["loss_type=dft", *OLDER], "from TRL 1.15 on"),
         (["max_length=null"], "without a limit"),
-        (["max_seq_length=512"], "max_length since"),
+        (["max_seq_length=512"], "old name of max_length"),
+        (["load_in_4bit=true", "use_peft=false"], "set use_peft"),
+        (["load_in_4bit=true", "dtype=auto"], "no such type"),
+        (["load_in_4bit=true", "fsdp=full_shard auto_wrap", "--devices", 2], "bnb_4bit_quant_storage"),
+        (["model_init_kwargs={use_kernels: true}"], "use_kernels"),
+        (["dataset_kwargs={skip_prepare_dataset: true}"], "uncut"),
         (["lora_rank=4"], "this key is for LLaMA-Factory"),
         (["num_generations=8"], "GRPO"),
-        (["lora_target_modules=[q_proj]"], "pattern"),
+        (["lora_target_modules=[q_proj]", *OLDER], "pattern"),
         (["lora_target_modules=[a, b]"], "use all-linear"),
-        (["model_name_or_path=Qwen2.5-VL-7B"], "vision tower"),
+        (["model_name_or_path=Qwen2.5-VL-7B", "packing=true", "--images", 1], "dataset with images"),
         (["use_peft=false", "fp16=true"], "cannot unscale"),
-        (["--stack", "trl=1.20.0"], "only TRL 0.24"),
         (["--", "trl", "dpo"], "`trl dpo` does not take it"),
-        (["--", "trl", "grpo"], "only `trl sft` and `trl dpo`"),
+        (["--", "trl", "grpo"], "only `trl sft`, `dpo`, `kto` and `reward`"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(memplan, arguments, cause):
@@ -129,15 +137,83 @@ def test_what_is_not_modelled_is_refused_by_name(memplan, arguments, cause):
 
 
 def test_jobs_that_are_known_to_crash_get_a_warning(memplan):
-    assert "ddp_reentrant_checkpoints" in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100))
+    assert "ddp_reentrant_checkpoints" in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100, *OLDER))
     assert "ddp_reentrant_checkpoints" not in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100, *NEWER))
     report = memplan.json("check", QWEN, "use_peft=true", "beta=0.1", *A100, *SHORT, *NEWER)
     assert "trl_dpo_needs_transformers_4" in warning_ids(report)
 
 
-@pytest.mark.parametrize("command", ["sft", "dpo"])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["per_device_train_batch_size=1", "--", "trl", "kto"], "2 or more"),
+        (["use_peft=true", "--", "trl", "reward"], "needs SEQ_CLS"),
+        (["use_liger_kernel=true", "--", "trl", "reward"], "forward pass"),
+        (["--stack", "trl=0.23.1", "--", "trl", "reward"], "has no `trl reward`"),
+        (["--stack", "trl=0.13.0", "--", "trl", "dpo"], "without a limit"),
+    ],
+)
+def test_what_a_command_cannot_run_is_refused(memplan, arguments, cause):
+    assert cause in memplan.error("check", *A100, SMALL, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("setting", "release"),
+    [("max_seq_length=512", "0.19.1"), ("torch_dtype=bfloat16", "0.26.2"), ("use_liger=true", "0.17.0")],
+)
+def test_a_key_that_was_dropped_dates_the_config(memplan, setting, release):
+    report = memplan.json("check", SMALL, SFT, setting, *A100, *SHORT)
+    assert (report["stack"]["trl"], report["verdict"]) == (release, "fits")
+    named = memplan.json("check", SMALL, SFT, setting, *A100, *SHORT, "--stack", "trl=1.21.0")
+    assert "key_not_in_version" in warning_ids(named)
+
+
+def test_only_the_older_loss_makes_all_the_logits(memplan):
+    job = ["check", SMALL, SFT, "dtype=bfloat16", "use_peft=true", "per_device_train_batch_size=4", "--tokens", 1024]
+    all_logits = 4 * 1024 * SMALL_VOCABULARY * 4
+    newest, older = (memplan.json(*job, *A100, *stack)["peak"]["allocated_bytes"] for stack in ([], OLDER))
+    assert newest < all_logits < older / 3
+
+
+def test_a_reward_model_trains_a_head_with_one_output(memplan):
+    job = ["check", SMALL, *A100, *SHORT]
+    assert memplan.json(*job, "--", "trl", "reward")["parameters"]["trainable"] == SMALL_PARAMETERS + SMALL_WIDTH
+    report = memplan.json(*job, "use_peft=true", "lora_task_type=SEQ_CLS")
+    assert report["parameters"]["trainable"] == 24 * 16 * ((896 + 896) + (896 + 128)) + SMALL_WIDTH
+
+
+@pytest.mark.parametrize(
+    ("release", "settings", "command", "bytes_each"),
+    [
+        ("1.21.0", ["precompute_ref_log_probs=true"], "dpo", 2),
+        ("0.24.0", ["precompute_ref_log_probs=true"], "dpo", 2 + 2),  # The script loads the second model anyway.
+        ("1.0.0", [], "dpo", 2 + 4),  # The trainer loads it without the script's dtype.
+        ("1.21.0", [], "kto", 2 + 2),
+        ("0.24.0", [], "kto", 4 + 4),  # The script drops the dtype.
+    ],
+)
+def test_each_release_loads_its_reference_in_its_own_way(memplan, release, settings, command, bytes_each):
+    job = [SMALL, "dtype=bfloat16", *settings, "--stack", f"trl={release}", "--", "trl", command]
+    report = memplan.json("check", *A100, *SHORT, *job)
+    assert weights_of(report) == bytes_each * SMALL_PARAMETERS
+    assert ("trl_drops_key" in warning_ids(report)) == (bytes_each == 8)
+
+
+def test_a_plan_for_an_old_release_has_its_spellings(memplan):
+    job = [SMALL, SFT, "dtype=bfloat16", "max_length=256", "--stack", "trl=0.15.2", "--keep", "stack"]
+    memplan.json("plan", *job, *A100, "--out", "plan")
+    written = (memplan.folder / "plan" / "train.yaml").read_text().splitlines()
+    assert {"max_seq_length: 256", "torch_dtype: bfloat16"} <= set(written)
+
+
+def test_explore_starts_each_method(memplan):
+    found = memplan.json("explore", "Qwen2.5-0.5B", "--trainer", "trl", *A100)
+    assert [method["tuning"] for method in found["methods"] if method["plan"]] == ["full", "lora", "qlora"]
+
+
+@pytest.mark.parametrize("command", ["sft", "dpo", "kto", "reward"])
 def test_a_written_plan_is_the_job_that_was_planned(memplan, command):
-    job = ["--model_name_or_path", "Qwen3-4B", "--max_length", 4096, "--per_device_train_batch_size", 2]
+    job = ["--model_name_or_path", "Qwen3-0.6B", "--max_length", 4096, "--per_device_train_batch_size", 2]
     run = memplan.run("plan", *EIGHT_A100, "--out", "plan", "--json", "--", "trl", command, *job)
     plan = json.loads(run.stdout)["plans"][0]
     variables = [f"--env={name}={value}" for name, value in plan["env"].items()]

@@ -109,7 +109,8 @@ def draw_kernels(draw: random.Random, case: Case, family: str) -> dict[str, Any]
         train["attn_implementation"] = attention
     # From 0.25 to 1.14, the switch also chooses Liger's compiled preference losses.
     has_own_loss = case["command"] in ("dpo", "kto") and since(case, 0, 25) and not since(case, 1, 15)
-    if draw.random() < 0.2 and not has_own_loss:
+    # Liger gives a reward model the forward pass of a language model, which fails.
+    if draw.random() < 0.2 and not has_own_loss and case["command"] != "reward":
         train["use_liger_kernel"] = True
     return train
 
@@ -125,6 +126,8 @@ def draw_methods(draw: random.Random, case: Case) -> dict[str, Any]:
             train["padding_free"] = True
     if case["command"] in ("dpo", "kto") and not is_sharded and draw.random() < 0.2:
         train["precompute_ref_log_probs"] = True
+    if case["command"] == "kto" and not since(case, 0, 27):
+        train["max_prompt_length"] = 1  # An answer is cut to what the longest prompt would leave.
     # From 0.25 to 1.7, what is offloaded depends on the allocator's addresses.
     if since(case, 1, 8) and not is_sharded and draw.random() < 0.12:
         train["activation_offloading"] = True

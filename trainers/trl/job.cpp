@@ -173,6 +173,7 @@ void fill_recipe(const Sources& sources, Job& job) {
   Recipe& recipe = job.recipe;
   // trainer/dpo_trainer.py, DPOTrainer.__init__, only puts the reference model in evaluation mode.
   recipe.freezes_reference = false;
+  recipe.fsdp_shards_reference = Release(sources).fsdp_shards_reference();
   recipe.keeps_kv_cache = Release(sources).caches_without_checkpoints();
   // All trainers but that of `sft` call `disable_dropout_in_model`.
   recipe.adapters_drop_out = job.is<Supervised>() || !Fields(sources.train).flag("disable_dropout", true);

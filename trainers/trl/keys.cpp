@@ -4,7 +4,6 @@
 
 #include <map>
 
-#include "support/errors.hpp"
 #include "support/fields.hpp"
 
 namespace memplan::trl {
@@ -48,12 +47,6 @@ std::string command_of(const Document& train, const std::string& given) {
     if (command.empty() && keys.contains(section)) command = section;
   }
   if (command == "preference") command = "dpo";
-  // All of TRL's commands take the commonest keys, and the others need more memory than `sft`.
-  if (command.empty()) {
-    throw InputError(
-        "these are TRL's settings, but no key says which command runs them; end the line with `-- trl sft` or "
-        "`-- trl dpo`, or with kto or reward");
-  }
   for (const auto& [section, key] : keys) {
     if (section == command || (section == "preference" && (command == "dpo" || command == "kto"))) continue;
     fields.fail(key, fmt::format("`trl {}` does not take it; is this another command's config?", command));

@@ -14,7 +14,7 @@ inline constexpr std::array<std::string_view, 4> kCommands = {"sft", "dpo", "kto
 // Of all commands.
 const KeyTable& train_keys();
 
-// The command that was given, or else the one whose keys the config has. Throws if neither says.
+// The command that was given, or else the one whose keys the config has. Empty if neither says.
 std::string command_of(const Document& train, const std::string& given);
 
 }  // namespace memplan::trl

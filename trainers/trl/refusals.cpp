@@ -21,6 +21,29 @@ void refuse_for_deepspeed(const Fields& train, const Scenario& scenario) {
   }
 }
 
+void refuse_for_fsdp(const Sources& sources, const Job& job) {
+  if (job.lora.is_dora || Fields(sources.train).is_active("lora_modules_to_save")) {
+    throw InputError("FSDP is not modelled under TRL with use_dora or lora_modules_to_save");
+  }
+  // models/utils.py, prepare_fsdp, otherwise makes the whole reference one unit.
+  const bool wraps_layers = Release(sources).since({1, 20}) && sources.stack.is_at_least("accelerate", {1, 13});
+  if (job.reference == Reference::copy && job.fsdp()->version == 2 && !wraps_layers) {
+    throw InputError(
+        "FSDP 2 with a reference model is modelled from TRL 1.20 and accelerate 1.13 on; use those, or FSDP 1");
+  }
+}
+
+// liger_kernel/transformers/monkey_patch.py, apply_liger_kernel_to_*, replaces the `forward` of whatever model it gets.
+void refuse_for_liger(const Fields& train, const Scenario& scenario) {
+  if (scenario.job.is<RewardModelling>()) {
+    train.fail("use_liger_kernel",
+               "Liger gives the reward model a language model's forward pass, which fails; leave it out");
+  }
+  if (const Family& family = *scenario.model.family; !family.ecosystem.liger.loss) {
+    train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", family.type));
+  }
+}
+
 // FSDP flattens a unit's weights into one tensor, so the packed ones have to pose as the others' dtype.
 void refuse_quantized_shards(const Sources& sources, const Scenario& scenario, const char* key) {
   const Fields train(sources.train);
@@ -75,6 +98,12 @@ void refuse_model(const Sources& sources) {
 }  // namespace
 
 void refuse_inputs(const Sources& sources) {
+  // All of TRL's commands take the commonest keys, and the others need more memory than `sft`.
+  if (sources.command.empty()) {
+    throw InputError(
+        "these are TRL's settings, but no key says which command runs them; end the line with `-- trl sft` or "
+        "`-- trl dpo`, or with kto or reward");
+  }
   if (!Release(sources).has_command()) {
     throw InputError(
         fmt::format("--stack trl={}: this release has no `trl {}`", sources.stack.versions.at("trl"), sources.command));
@@ -114,16 +143,9 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
     train.fail("model_name_or_path",
                "output_router_logits in its config.json is not modelled with a reference before TRL 1.8");
   }
-  if (job.uses_liger && !model.family->ecosystem.liger.loss) {
-    train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
-  }
+  if (job.uses_liger) refuse_for_liger(train, scenario);
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario);
-  if (job.fsdp() && (job.lora.is_dora || train.is_active("lora_modules_to_save"))) {
-    throw InputError("FSDP is not modelled under TRL with use_dora or lora_modules_to_save");
-  }
-  if (job.fsdp() && job.reference == Reference::copy && !Release(sources).since({1, 20})) {
-    throw InputError("FSDP with a reference model is not modelled before TRL 1.20");
-  }
+  if (job.fsdp()) refuse_for_fsdp(sources, job);
   refuse_for_back_end(train, scenario);
 }
 

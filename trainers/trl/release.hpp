@@ -47,6 +47,7 @@ struct Release {
   bool avoids_reentry() const { return since({0, 28}); }
   bool reenters_under_zero3() const { return since(is("sft") ? Version{0, 28} : Version{1, 9}); }  // with adapters
   Count reward_outputs() const { return since({0, 26}) && !since({0, 29}) ? 2 : 1; }  // These leave out `num_labels`.
+  bool fsdp_shards_reference() const { return since(is("dpo") ? Version{0, 16} : Version{1, 3}); }
   bool has_tiled_head() const { return since({1, 15}) && !is("reward"); }
   bool balances_experts() const { return since_by_command({1, 7}, {1, 8}, {1, 8}, kNever); }
 

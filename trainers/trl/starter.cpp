@@ -15,6 +15,7 @@ Sources starter_for(Sources sources, TuningMethod method) {
                                                                {"dpo", "trl-lib/ultrafeedback_binarized"},
                                                                {"kto", "trl-lib/kto-mix-14k"},
                                                                {"reward", "trl-lib/ultrafeedback_binarized"}};
+  if (sources.command.empty()) sources.command = "sft";
   const Document given = sources.train;
   const Fields own(given);
   for (const char* key : {"use_peft", "load_in_4bit", "load_in_8bit"}) {

@@ -62,7 +62,8 @@ class Trl final : public TransformersTrainer {
     for (const std::string& old_name : old_names_in(config, overrides))
       train.rename(keys().renamed().at(old_name), old_name);
     Sources sources = TransformersTrainer::read(launched, train, {}, host);
-    if (!launcher_key.empty() && (request.command.ends_with(".py") || !Release(sources).passes_launcher_keys())) {
+    if (!launcher_key.empty() && !sources.command.empty() &&
+        (request.command.ends_with(".py") || !Release(sources).passes_launcher_keys())) {
       throw InputError(fmt::format(
           "{}: only `trl sft` from 0.18 on, and the other commands from 0.29 on, hand this to the launcher; give it to "
           "`accelerate launch`, with `-m trl.scripts.{}`",
@@ -169,7 +170,9 @@ class Trl final : public TransformersTrainer {
       const auto older = last_release_for(sources, releases());
       const bool is_dated = older && parse_version(older->first) < Release(sources).version;
       if (is_dated) {
+        const Stack::Origin origin = stack.origin;
         stack = read_stack(request.stack + ",trl=" + older->first, releases(), {}, *sources.model, folder.host);
+        stack.origin = origin;
         stack.known.erase("trl");
         stack.has_released_trainer = false;
       }

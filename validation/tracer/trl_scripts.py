@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import datasets
 import tokenizers
 import torch
@@ -38,6 +39,8 @@ def let_model_classes_load() -> None:
         if "config" not in kwargs:
             attention = kwargs.get("attn_implementation")
             kwargs["config"] = transformers.AutoConfig.from_pretrained(path, attn_implementation=attention)
+        if transformers.__version__ < "5" and not kwargs.get("dtype"):
+            kwargs["config"].dtype = None  # transformers 4 then loads float32, whatever the config says.
         return load(cls, path, *args, **kwargs)
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
@@ -46,7 +49,10 @@ def let_model_classes_load() -> None:
 def name_architecture(folder: Path) -> None:
     """A real config.json names the model's class, which the newer trainers look up. A drawn one does not."""
     config = json.loads((folder / "config.json").read_text())
-    for classes in (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES):
+    for classes in (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    ):
         if config["model_type"] in classes:
             config["architectures"] = [classes[config["model_type"]]]
     (folder / "config.json").write_text(json.dumps(config))
@@ -107,6 +113,8 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
     name_architecture(Path(args["model_name_or_path"]))
     if command in ("dpo", "kto") and transformers.__version__ >= "5":
         let_dpo_start()
+    if command == "reward":  # The stand-in for the other ranks cannot gather a column of scores, which are only logged.
+        accelerate.Accelerator.gather = lambda self, tensor: tensor
     # The scripts take no callbacks of their own.
     transformers.trainer.DEFAULT_CALLBACKS.append(training.StopAfterSteps(mark, needs_flash=False))
 
