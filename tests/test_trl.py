@@ -213,7 +213,7 @@ def test_explore_starts_each_method(memplan):
 
 @pytest.mark.parametrize("command", ["sft", "dpo", "kto", "reward"])
 def test_a_written_plan_is_the_job_that_was_planned(memplan, command):
-    job = ["--model_name_or_path", "Qwen3-0.6B", "--max_length", 4096, "--per_device_train_batch_size", 2]
+    job = ["--model_name_or_path", "Qwen3-0.6B", "--max_length", 512, "--per_device_train_batch_size", 2]
     run = memplan.run("plan", *EIGHT_A100, "--out", "plan", "--json", "--", "trl", command, *job)
     plan = json.loads(run.stdout)["plans"][0]
     variables = [f"--env={name}={value}" for name, value in plan["env"].items()]

@@ -1,6 +1,7 @@
 #include "simulator/losses/fused_heads.hpp"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "simulator/losses/log_probabilities.hpp"
@@ -91,7 +92,6 @@ Gradients tiled_gradients(const Node& node, DType dtype, bool widens) {
 
 Tensor tiled_log_probabilities(const Tensor& hidden, const Tensor& weight, bool widens) {
   constexpr Count kRunningSums = 11;
-  constexpr Count kSavedSums = 3;
   const DType dtype = runtime().autocast.value_or(hidden.dtype());
   const Tensor sums = empty(kTiled, {kRunningSums, hidden.size(0)}, DType::fp32);
   const Tensor tiles = empty(kTiled, {std::min(hidden.size(0), kTileRows), kTileColumns}, dtype);
@@ -107,11 +107,16 @@ Tensor tiled_log_probabilities(const Tensor& hidden, const Tensor& weight, bool 
       fold_tile({rows, columns}, dtype, 4);
     });
   });
-  Tensor result = empty(kTiled, Shape{hidden.size(0)}, DType::fp32);
-  const Tensor kept = empty(kTiled, {kSavedSums, hidden.size(0)}, DType::fp32);
-  on_backward(result, {hidden, weight}, {hidden, weight, kept},
+  const auto of_rows = [&](DType kind) { return empty(kTiled, Shape{hidden.size(0)}, kind); };
+  const Tensor result = of_rows(DType::fp32);
+  const std::array kept = {of_rows(DType::int64), of_rows(DType::fp32), of_rows(DType::fp32), of_rows(DType::fp32)};
+  on_backward(result, {hidden, weight}, {hidden, weight, kept[0], kept[1], kept[2], kept[3]},
               [dtype, widens](const Node& node, const Tensor&) { return tiled_gradients(node, dtype, widens); });
-  return result;
+  // Each result then goes back to its token's place.
+  const Tensor mask = of_rows(DType::boolean);
+  Tensor placed = empty_like("masked_scatter", result);
+  on_backward(placed, {result}, {mask}, [](const Node& node, const Tensor&) { return like_inputs("masked_select", node); });
+  return placed;
 }
 
 Tensor as_leaf(const Tensor& tensor, bool requires_grad) {

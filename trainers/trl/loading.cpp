@@ -85,9 +85,11 @@ void warn_of_dropped_keys(const Sources& sources, Warnings& warnings) {
 }
 
 // transformers/integrations/liger.py, apply_liger_kernel. The fused loss runs only where the model computes its own.
-void apply_liger(const Sources& sources, const Job& job, ModelSpec& model) {
+void apply_liger(const Sources& sources, Scenario& scenario) {
+  const Job& job = scenario.job;
+  ModelSpec& model = scenario.model;
   const Release release(sources);
-  if (job.uses_liger) model.liger = sources.stack.behaviour.liger;
+  if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;
   model.liger.patches_built_model = release.since({0, 16}) || !Fields(sources.train).flag("use_liger");
   model.liger.loss &= job.is<Supervised>() && !release.has_tiled_head();
 }
@@ -127,7 +129,7 @@ void load_models(const Sources& sources, Scenario& scenario) {
     const Document own = with_init_kwargs(Fields(sources.train), Document(Json::object(), sources.train.source()));
     scenario.reference->dtype = Fields(own).has("dtype") ? dtype_named_in(own, *sources.model) : DType::fp32;
   }
-  apply_liger(sources, job, model);
+  apply_liger(sources, scenario);
   const bool is_one_process = sources.hardware.ranks == 1 && !job.deepspeed();
   job.recipe.loads_on_host = !release.maps_to_device() || !(is_one_process || job.fsdp());
   if (job.tuning == Tuning::lora) prepare_like_trl(release.version, model.quantization, job);

@@ -77,7 +77,7 @@ def stand_in_for_dataset(command: str, tokens: int, rows: dict[str, int], packs:
 
 
 def let_dpo_start() -> None:
-    """Before TRL 0.27, DPOTrainer and KTOTrainer write to this attribute, which transformers 5 removed. It holds no tensor."""
+    """Before TRL 0.27, the trainers of DPO and KTO write to this attribute, which transformers 5 removed."""
     transformers.PreTrainedModel.warnings_issued = {}
 
 
