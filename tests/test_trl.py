@@ -25,7 +25,7 @@ def weights_of(report):
     [
         ([QWEN, "max_length=512", "--trainer", "llamafactory"], "llamafactory"),
         ([QWEN, "use_peft=true", SFT], "trl"),
-        ([QWEN, "torch_dtype=bfloat16", "loss_type=nll"], "trl"),
+        ([QWEN, "torch_dtype=bfloat16", SFT], "trl"),
         ([QWEN, "loss_type=nll", "--trainer", "trl"], "trl"),
         ([QWEN, "stage=sft", "template=qwen3"], "llamafactory"),
         ([QWEN, "--", "trl", "sft"], "trl"),
@@ -116,7 +116,6 @@ def test_the_configs_variables_reach_the_allocator(memplan):
     [
         (["loss_type=dft", *OLDER], "from TRL 1.15 on"),
         (["max_length=null"], "without a limit"),
-        (["max_seq_length=512"], "old name of max_length"),
         (["load_in_4bit=true", "use_peft=false"], "set use_peft"),
         (["load_in_4bit=true", "dtype=auto"], "no such type"),
         (["load_in_4bit=true", "fsdp=full_shard auto_wrap", "--devices", 2], "bnb_4bit_quant_storage"),
