@@ -136,6 +136,16 @@ def test_what_is_not_modelled_or_does_not_run_is_refused_by_name(memplan, flags,
     assert named in memplan.error("check", *A100, "--", f"swift {flags} --model Qwen3-8B")
 
 
+def test_attention_is_eager_where_torch_has_no_sdpa(memplan):
+    job = [*small(memplan), *A100, "--stack", "ms-swift=3.0.3,transformers=4.40.0,torch=2.0.1"]
+    assert memplan.json("check", *job)["tensors"] == memplan.json("check", *job, "attn_impl=eager")["tensors"]
+
+
+def test_an_empty_value_in_a_config_is_no_default(memplan):
+    memplan.write("job.yaml", "model: Qwen3-8B\ntuner_type: lora\ndeepspeed:\n")
+    assert "leave the key out" in memplan.error("check", "job.yaml", *A100)
+
+
 def test_kto_needs_its_accumulation_spelled_out(memplan):
     job = [*small(memplan, "rlhf_type=kto"), *A100]
     assert "kto_accumulation_missing" in warning_ids(memplan.json("check", *job))
@@ -232,6 +242,14 @@ def test_a_plans_script_stops_where_spare_devices_would_mean_a_device_map(mempla
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     with pytest.raises(subprocess.CalledProcessError):
         command_of(folder / "launch.sh")
+
+
+def test_a_plan_takes_over_a_configs_own_variables(memplan):
+    variables = "ENV:\n  NPROC_PER_NODE: 4\n  MAX_PIXELS: 1000\n"
+    memplan.write("job.yaml", f"model: {write_model(memplan)}\nmax_length: 256\n{variables}")
+    _, folder = plan(memplan, "job.yaml", *A100, "--devices", 1)
+    assert "ENV" not in yaml.safe_load((folder / "train.yaml").read_text())
+    assert "export MAX_PIXELS=1000\n" in (folder / "launch.sh").read_text()
 
 
 def test_explore_writes_a_starter_for_each_method(memplan):

@@ -8,6 +8,7 @@
 #include "support/text.hpp"
 #include "trainers/common/model_code.hpp"
 #include "trainers/common/training_arguments.hpp"
+#include "trainers/swift/families.hpp"
 #include "trainers/swift/releases.hpp"
 
 namespace memplan::swift {
@@ -68,12 +69,17 @@ FrozenParts read_frozen(const Fields& train, const Job& job) {
   return frozen;
 }
 
-// model/utils.py, AttnImpl, and model/models/gemma.py, Gemma3TextLoader.
+// model/utils.py, AttnImpl.
 Attention read_attention(const Sources& sources) {
   const Fields train(sources.train);
   const ModelSpec& model = *sources.model;
   constexpr const char* kKey = "attn_impl";
-  if (!train.has(kKey)) return model.family->type.starts_with("gemma3") ? Attention::eager : default_attention(sources);
+  // transformers' utils/import_utils.py, is_torch_sdpa_available.
+  const bool has_sdpa = sources.stack.is_at_least("torch", {2, 1, 1});
+  if (!train.has(kKey)) {
+    return has_sdpa && !has_habit("eager", model) ? default_attention(sources) : Attention::eager;
+  }
+  if (train.text(kKey) == "sdpa" && !has_sdpa) train.fail(kKey, "transformers offers it from torch 2.1.1 on");
   const auto wanted = choose<Attention>(train, kKey,
                                         {{"sdpa", Attention::sdpa},
                                          {"eager", Attention::eager},
@@ -132,7 +138,8 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   }
   job.half_precision = read_half_precision(train, sources.hardware.device, false);
   job.attention = read_attention(sources);
-  job.uses_liger = train.flag("use_liger_kernel");
+  const bool is_passed_over = has_habit("late_liger", model) && !has_habit("late_liger", model, &sources.stack);
+  job.uses_liger = train.flag("use_liger_kernel") && !is_passed_over;
   job.uses_linear_attention_kernels = model.delta_rule() != nullptr &&
                                       sources.stack.behaviour.has_linear_attention_kernels &&
                                       sources.hardware.device.platform == Platform::cuda;

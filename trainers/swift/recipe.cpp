@@ -1,13 +1,13 @@
 #include "trainers/swift/recipe.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "support/fields.hpp"
 #include "support/text.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/common/trl_losses.hpp"
 #include "trainers/swift/defaults.hpp"
+#include "trainers/swift/families.hpp"
 #include "trainers/swift/media.hpp"
 #include "trainers/swift/releases.hpp"
 
@@ -32,18 +32,9 @@ Quantization read_bitsandbytes(const Fields& train, DType loaded) {
           .spared = {"mlp.shared_expert_gate", "visual", "vision_tower", "multi_modal_projector"}};
 }
 
-// model/npu_patch/model.py, apply_patch, with the release that first patches each family.
+// model/npu_patch/model.py, apply_patch.
 FusedKernels npu_kernels(const Sources& sources, const ModelSpec& model) {
-  constexpr std::array<std::pair<std::string_view, Version>, 7> kPatched = {{{"qwen2", {3, 11}},
-                                                                             {"qwen3", {3, 11}},
-                                                                             {"qwen3_moe", {3, 11}},
-                                                                             {"qwen3_vl_moe", {3, 12}},
-                                                                             {"qwen3_5", {4, 2}},
-                                                                             {"qwen3_5_moe", {4, 2}},
-                                                                             {"qwen3_vl", {4, 5}}}};
-  const bool is_patched = std::ranges::any_of(kPatched, [&](const auto& entry) {
-    return entry.first == model.family->type && Release(sources.stack).since(entry.second);
-  });
+  const bool is_patched = has_habit("npu_kernels", model, &sources.stack);
   if (!is_patched || !Fields(sources.train).flag("enable_npu_model_patch", true)) return {};
   // The experts' own MLPs are not called, and of the mixtures only Qwen3.5 has its shared one patched.
   const bool has_experts = model.experts() != nullptr;
@@ -140,13 +131,6 @@ std::vector<Cast> casts_of_adapters(const Sources& sources, const Scenario& scen
   return casts;
 }
 
-// model/register.py, _deepspeed_set_z3_leaf_modules.
-bool marks_as_leaf(const ModelSpec& model) {
-  constexpr std::array<std::string_view, 7> kTypes = {"qwen2_moe", "qwen3_moe",  "qwen3_vl_moe", "glm4_moe",
-                                                      "gpt_oss",   "qwen3_next", "qwen3_5_moe"};
-  return std::ranges::count(kTypes, model.family->type) > 0;
-}
-
 }  // namespace
 
 ModelSpec as_loaded(ModelSpec model, const Sources& sources) {
@@ -178,7 +162,7 @@ Recipe recipe_for(const Sources& sources, const Scenario& scenario) {
       // utils/transformers_utils.py, get_n_params_grads.
       .gathers_to_count = true,
       .keeps_kv_cache = !release.turns_cache_off(),
-      .marks_experts_as_leaves = release.marks_experts_as_leaves() && marks_as_leaf(scenario.model),
+      .marks_experts_as_leaves = has_habit("leaves", scenario.model, &sources.stack),
       // rlhf_trainers/rlhf_mixin.py, __init__, calls `disable_dropout_in_model`.
       .adapters_drop_out = sources.command != "rlhf",
       // rlhf_trainers/dpo_trainer.py, compute_ref_log_probs, and TRL's KTOTrainer.get_batch_loss_metrics.

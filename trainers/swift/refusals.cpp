@@ -4,6 +4,7 @@
 
 #include "support/fields.hpp"
 #include "trainers/common/refusals.hpp"
+#include "trainers/swift/families.hpp"
 #include "trainers/swift/releases.hpp"
 
 namespace memplan::swift {
@@ -15,8 +16,7 @@ void refuse_for_quantization(const Fields& train, const Scenario& scenario) {
   const Quantization& weights = scenario.model.quantization;
   const Job& job = scenario.job;
   const char* key = weights.is_bitsandbytes() ? "quant_method" : "model";
-  // transformers widens gpt-oss's MXFP4 weights for training, and ms-swift loads FP8 ones as they are.
-  if (weights.method == Method::dequantized && scenario.model.family->type != "gpt_oss") {
+  if (weights.method == Method::dequantized && !has_habit("widened", scenario.model)) {
     train.fail(key, "training on FP8 weights is not modelled");
   }
   if (!weights.packs()) return;

@@ -47,8 +47,6 @@ struct Release {
   bool scores_kto_itself() const { return since({3, 9}); }
   // tuners/peft.py, _cast_adapter_dtype_hook: PEFT no longer widens adapters that have a `lora_dtype`.
   bool keeps_adapter_dtype() const { return since({4, 5}); }
-  // model/register.py, _deepspeed_set_z3_leaf_modules.
-  bool marks_experts_as_leaves() const { return since({3, 9}); }
 
   // dataset/packing.py and dataloader/shard.py. Packed samples have had their own positions since then.
   bool packs_and_deals_samples() const { return since({3, 3}); }
