@@ -249,7 +249,7 @@ def test_a_plan_takes_over_a_configs_own_variables(memplan):
     memplan.write("job.yaml", f"model: {write_model(memplan)}\nmax_length: 256\n{variables}")
     _, folder = plan(memplan, "job.yaml", *A100, "--devices", 1)
     assert "ENV" not in yaml.safe_load((folder / "train.yaml").read_text())
-    assert "export MAX_PIXELS=1000\n" in (folder / "launch.sh").read_text()
+    assert "export MAX_PIXELS='1000'\n" in (folder / "launch.sh").read_text()
 
 
 def test_explore_writes_a_starter_for_each_method(memplan):

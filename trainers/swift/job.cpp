@@ -129,6 +129,10 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   Job job{.objective = read_objective(sources),
           .tuning = choose<Tuning>(train, "tuner_type", {{"lora", Tuning::lora}, {"full", Tuning::full}})};
   if (job.tuning == Tuning::lora) job.lora = read_lora(train, model);
+  const bool adapts_head = has_habit("late_head_name", model) && !has_habit("late_head_name", model, &sources.stack);
+  if (job.tuning == Tuning::lora && job.lora.targets.empty() && adapts_head) {
+    job.lora.targets = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"};
+  }
   // PEFT's peft_model.py, PeftModelForSequenceClassification, trains a copy of the new head.
   if (job.tuning == Tuning::lora && read_labels(sources) > 0) job.lora.whole_modules.emplace_back("score");
   if (model.vision) job.frozen = read_frozen(train, job);
