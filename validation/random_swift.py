@@ -39,7 +39,11 @@ def draw_model(draw: random.Random, sees_images: bool) -> tuple[str, dict[str, A
 def draw_tuning(draw: random.Random, config: dict[str, Any], key: str) -> dict[str, Any]:
     sees_images = "vision_config" in config
     if draw.random() < 0.4:
-        parts = {"freeze_vit": [None, False], "freeze_aligner": [None, False], "freeze_llm": [None]}
+        parts: dict[str, list[Any]] = {
+            "freeze_vit": [None, False],
+            "freeze_aligner": [None, False],
+            "freeze_llm": [None],
+        }
         return {key: "full"} | some_of(draw, parts if sees_images else {})
     train = some_of(draw, {key: [None, "lora"], "lora_rank": [None, 16, 64, 256], "lora_dropout": [None, None, 0.0]})
     if sees_images:
