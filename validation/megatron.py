@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from validation import compare
+from validation import compare, swift_megatron
 from validation.cases import ROOT, Case, read_cases
 
 CASES = read_cases(ROOT / "validation" / "published-megatron.jsonl")
@@ -69,4 +69,4 @@ def ascend_table() -> list[str]:
 
 
 def make_tables() -> str:
-    return "\n".join([*b200_table(), "", *ascend_table()])
+    return "\n".join([*b200_table(), "", *ascend_table(), "", swift_megatron.make_table()])

@@ -28,7 +28,8 @@ struct ParallelLayout {
   std::optional<Count> last_stage_layers;
   std::vector<Count> listed_layers;  // of each chunk, in place of those four
 
-  bool shares_kv_heads = false;  // Several tensor-parallel ranks may have the same key-value head.
+  bool cuts_linear_attention = true;  // Else each tensor-parallel rank runs all of it, on the whole sequence.
+  bool shares_kv_heads = false;       // Several tensor-parallel ranks may have the same key-value head.
 
   Count model_ranks() const { return tensor * pipeline * context; }
   // In the model's order: chunk c of stage s is at c × pipeline + s. Empty if the layers cannot be dealt out.
@@ -69,6 +70,7 @@ struct Megatron {
   double experts_load = 1;  // of the busiest rank, against an even share of the tokens
   Recomputation recomputation;
   AdamState adam;
+  bool adapts_routers = false;
   bool trains_whole_tower = false;  // and the projector, beside LoRA on the language model
 
   // What the trainer around it does.

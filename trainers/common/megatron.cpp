@@ -120,11 +120,10 @@ void refuse_megatron_layout(const MegatronKeys& keys, const Sources& sources, co
   }
 }
 
-FusedKernels::Loss megatron_loss_kind(bool is_fused, bool is_engines, const ParallelLayout& layout) {
+FusedKernels::Loss megatron_loss_kind(bool is_fused, bool is_engines) {
   using Loss = FusedKernels::Loss;
   if (!is_fused) return Loss::widened;
-  if (is_engines) return Loss::in_place;
-  return layout.tensor == 1 ? Loss::one_copy : Loss::widened;
+  return is_engines ? Loss::in_place : Loss::compiled;
 }
 
 void read_megatron_recomputation(const MegatronKeys& keys, const std::string& granularity, Megatron& megatron,

@@ -47,7 +47,7 @@ std::string megatron_key_of(Setting setting);
 void refuse_megatron_layout(const MegatronKeys& keys, const Sources& sources, const Megatron& megatron,
                             Count accumulation);
 
-FusedKernels::Loss megatron_loss_kind(bool is_fused, bool is_engines, const ParallelLayout& layout);
+FusedKernels::Loss megatron_loss_kind(bool is_fused, bool is_engines);
 
 // `granularity` is the trainer's default.
 void read_megatron_recomputation(const MegatronKeys& keys, const std::string& granularity, Megatron& megatron,

@@ -32,7 +32,7 @@ ParallelLayout read_layout(const MegatronKeys& keys) {
   return layout;
 }
 
-FusedKernels read_kernels(const MegatronKeys& keys, const ParallelLayout& layout, const ModelSpec& model) {
+FusedKernels read_kernels(const MegatronKeys& keys, const ModelSpec& model) {
   keys.choice("transformer_impl", {"transformer_engine"});
   const bool is_engines = keys.choice("cross_entropy_fusion_impl", {"native", "te"}) == "te";
   return {.norms = true,
@@ -44,7 +44,7 @@ FusedKernels read_kernels(const MegatronKeys& keys, const ParallelLayout& layout
           .runs_experts_in_turn = !keys.flag("moe_grouped_gemm"),
           .gathers_all_tokens = keys.choice("moe_token_dispatcher_type", {"allgather", "alltoall"}) == "allgather" &&
                                 !keys.flag("variable_seq_lengths"),
-          .loss = megatron_loss_kind(keys.flag("cross_entropy_loss_fusion"), is_engines, layout)};
+          .loss = megatron_loss_kind(keys.flag("cross_entropy_loss_fusion"), is_engines)};
 }
 
 void refuse_what_it_lacks(const Fields& train, const ModelSpec& model, const Job& job) {
@@ -116,7 +116,7 @@ Megatron read_megatron(const Sources& sources, Job& job, Warnings& warnings) {
   const MegatronKeys keys(
       [&](const char* key) -> const Fields& { return additional.has(key) && !is_trainers(key) ? additional : train; });
   Megatron megatron{.layout = read_layout(keys)};
-  megatron.kernels = read_kernels(keys, megatron.layout, model);
+  megatron.kernels = read_kernels(keys, model);
   refuse_megatron_layout(keys, sources, megatron, job.accumulation);
   read_megatron_recomputation(keys, "none", megatron, job);
   megatron.recomputation.of_tower = job.checkpoints;

@@ -5,6 +5,8 @@
 
 #include "simulator/models/experts.hpp"
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/matmul.hpp"
+#include "simulator/operators/views.hpp"
 #include "simulator/strategies/lora.hpp"
 #include "simulator/strategies/tuning.hpp"
 
@@ -32,6 +34,28 @@ class GroupedAdapter final : public Linear::Adapter {
 
  private:
   Tensor base_;
+  Tensor a_;
+  Tensor b_;
+  double dropout_rate_;
+};
+
+// LoraParallelLinear._patch_router_gating works in fp32, as the router does.
+class RouterAdapter final : public Linear::Adapter {
+ public:
+  RouterAdapter(Module& block, const ModelSpec& spec, const Lora& lora)
+      : a_(block.add_parameter("router.lora_A", {lora.rank, spec.hidden_size}).tensor),
+        b_(block.add_parameter("router.lora_B", {spec.experts()->count, lora.rank}).tensor),
+        dropout_rate_(lora.dropout) {}
+
+  void initialize() const override {}
+
+  Tensor operator()(const Tensor& x) const override {
+    const Tensor wide = to(x, DType::fp32);
+    const Tensor narrowed = linear(dropout(wide, dropout_rate_), to(a_, DType::fp32), {});
+    return mul_scalar(linear(narrowed, to(b_, DType::fp32), {}));
+  }
+
+ private:
   Tensor a_;
   Tensor b_;
   double dropout_rate_;
@@ -87,7 +111,11 @@ void add_megatron_adapters(CausalLm& model, const Job& job) {
   for (Linear* layer : model.all<Linear>()) {
     if (is_adapted(layer->name(), name_in_megatron(*layer, model.spec()), job)) add_lora(*layer, job.lora, true);
   }
-  for (SparseMoe* block : model.all<SparseMoe>()) adapt_experts(*block, job);
+  for (SparseMoe* block : model.all<SparseMoe>()) {
+    adapt_experts(*block, job);
+    if (job.megatron()->adapts_routers)
+      block->router_adapter = std::make_unique<RouterAdapter>(*block, model.spec(), job.lora);
+  }
   for (const Parameter* parameter : model.parameters()) {
     const bool is_of_tower = job.megatron()->trains_whole_tower && mentions_any(parameter->name, {"visual"});
     if (is_of_tower || parameter->index() >= static_cast<int>(known)) parameter->tensor.set_requires_grad();
