@@ -139,7 +139,8 @@ Outcome run_diagnose(const Options& options, Host& host) {
                        !options.request.pasted_overrides.empty();
   const auto read = [&](const Request& request) { return read_sources(request, host); };
   const std::string& id = options.request.trainer.empty() ? log.trainer.trainer : options.request.trainer;
-  const Diagnosis diagnosis = has_job ? diagnose(log, options.request, read) : diagnose(log, likeliest_trainer(id));
+  const Diagnosis diagnosis =
+      has_job ? diagnose(log, options.request, read) : diagnose(log, likeliest_trainer(id, {}, log.trainer.command));
   return {status_of(diagnosis.cause != Cause::unknown),
           (options.json ? diagnosis_as_json : diagnosis_as_text)(diagnosis)};
 }

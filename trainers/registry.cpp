@@ -15,6 +15,7 @@
 #include "trainers/common/environment.hpp"
 #include "trainers/common/written_files.hpp"
 #include "trainers/llamafactory/trainer.hpp"
+#include "trainers/swift/megatron/trainer.hpp"
 #include "trainers/swift/trainer.hpp"
 #include "trainers/transformers/trainer.hpp"
 #include "trainers/trl/trainer.hpp"
@@ -32,7 +33,7 @@ std::span<const TransformersTrainer* const> packaged_trainers() {
 Count own_keys(const TransformersTrainer& trainer, const Document& train) {
   return std::ranges::count_if(Fields(train).keys(), [&](const std::string& key) {
     const auto knows = [&](const TransformersTrainer* other) { return other->keys().knows(key); };
-    return knows(&trainer) && std::ranges::count_if(packaged_trainers(), knows) == 1;
+    return knows(&trainer) && std::ranges::count_if(packaged_trainers(), knows) <= 1;
   });
 }
 
@@ -93,6 +94,16 @@ Document read_overrides(const Request& request, const KeyTable& keys) {
   return overrides;
 }
 
+const TransformersTrainer& listed_trainer(const std::string& id, const Document& train) {
+  if (id.empty()) {
+    return **std::ranges::max_element(packaged_trainers(), {},
+                                      [&](const auto* trainer) { return own_keys(*trainer, train); });
+  }
+  const auto found = std::ranges::find(trainers(), id, &Trainer::id);
+  if (found != trainers().end()) return **found;
+  throw InputError(fmt::format("--trainer {}: not modelled; use one of {}", id, fmt::join(trainer_ids(), ", ")));
+}
+
 }  // namespace
 
 const std::vector<const TransformersTrainer*>& trainers() {
@@ -107,14 +118,10 @@ std::vector<std::string> trainer_ids() {
   return ids;
 }
 
-const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train) {
-  if (id.empty()) {
-    return **std::ranges::max_element(packaged_trainers(), {},
-                                      [&](const auto* trainer) { return own_keys(*trainer, train); });
-  }
-  const auto found = std::ranges::find(trainers(), id, &Trainer::id);
-  if (found != trainers().end()) return **found;
-  throw InputError(fmt::format("--trainer {}: not modelled; use one of {}", id, fmt::join(trainer_ids(), ", ")));
+const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train, const std::string& command) {
+  const TransformersTrainer& listed = listed_trainer(id, train);
+  const TransformersTrainer& second = swift::megatron::trainer();  // a second program of one of them
+  return (id.empty() || id == second.id()) && swift::megatron::is_meant(command, train, listed) ? second : listed;
 }
 
 Sources read_sources(const Request& request, const Host& machine) {
@@ -123,7 +130,7 @@ Sources read_sources(const Request& request, const Host& machine) {
   check_syntax(config);
   Document both = config;
   both.merge(read_overrides(request, trainers().front()->keys()));
-  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, both);
+  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, both, request.command);
   if (&trainer != &own_script::trainer()) refuse_foreign_keys(trainer, Fields(both));
   if (request.trainer.empty() && own_keys(trainer, both) == 0) {
     refuse_unless_plain(trainer, Fields(both), request.launch);

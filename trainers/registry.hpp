@@ -17,7 +17,9 @@ const std::vector<const TransformersTrainer*>& trainers();
 std::vector<std::string> trainer_ids();
 
 // The trainer with this id. Without one, it is the one that has most of the keys to itself, or else the default.
-const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train = {});
+// ms-swift has two programs, between which the command or the keys choose.
+const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train = {},
+                                             const std::string& command = "");
 
 // Reads all that the request names, as its trainer would.
 Sources read_sources(const Request& request, const Host& host);

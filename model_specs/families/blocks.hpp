@@ -187,7 +187,7 @@ struct LigerParts {
 
 // What Transformer Engine under Megatron, or torch_npu on Ascend, replaces in the decoder.
 struct FusedKernels {
-  enum class Loss { transformers, widened, one_copy, in_place };  // by what it keeps beside the logits
+  enum class Loss { transformers, widened, compiled, in_place };  // by what it keeps beside the logits
 
   bool norms = false;
   bool rotary = false;

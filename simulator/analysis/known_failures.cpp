@@ -54,7 +54,7 @@ bool overflows_partition(const Scenario& scenario) {
 bool misreads_position_ids(const Scenario& scenario) {
   const Job& job = scenario.job;
   return scenario.stack.behaviour.flash_misreads_3d_positions && scenario.model.family->passes_3d_positions &&
-         !job.recipe.flattens_3d_positions && job.attention == Attention::flash && !job.is<Chat>() &&
+         !job.recipe.flattens_3d_positions && job.attention == Attention::flash && !job.is<Chat>() && !job.megatron() &&
          std::min(job.batch, job.eval_batch.value_or(job.batch)) == 1;
 }
 

@@ -119,6 +119,7 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
       const Tensor wide = empty_like("to", node.saved[0], DType::fp32);
       return like_inputs("mm", node);
     });
+    if (router_adapter) logits = add({logits, (*router_adapter)(rows)});
   } else if (spec_.router != Router::softmax) {
     const Tensor wide = to(rows, DType::fp32);
     logits = linear(wide, to(matrix, DType::fp32), {});

@@ -27,6 +27,7 @@ class SparseMoe final : public FeedForward {
   // Under Megatron, these take over the stacked experts' two products.
   std::unique_ptr<Linear::Adapter> gate_up_adapter;
   std::unique_ptr<Linear::Adapter> down_adapter;
+  std::unique_ptr<Linear::Adapter> router_adapter;  // It gives only what it adds to the logits.
 
  private:
   void add_router();

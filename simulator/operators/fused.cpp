@@ -63,11 +63,13 @@ Tensor unpermute_tokens(Operand copies, Count rows, const Tensor& weights) {
 
 Tensor parallel_cross_entropy(const Tensor& logits, FusedKernels::Loss kind) {
   using Loss = FusedKernels::Loss;
-  const Tensor kept = kind == Loss::widened ? empty("softmax", logits.shape(), DType::fp32) : logits;
+  const Tensor kept = kind == Loss::in_place ? logits : empty("softmax", logits.shape(), DType::fp32);
   spend_in_place(kept.bytes());
   Tensor loss = empty("cross_entropy", logits.shape().with(-1, 1), DType::fp32);
   on_backward(loss, {logits}, {kept}, [kind](const Node& node, const Tensor&) {
     spend_in_place(node.saved[0].bytes());
+    // torch.compile copies the softmax before it writes into it (fusions/fused_cross_entropy.py, calculate_gradients).
+    const Tensor copy = kind == Loss::compiled ? empty_like("index_put", node.saved[0]) : Tensor();
     return kind == Loss::in_place ? Gradients{node.saved[0].detach()} : like_inputs("cross_entropy_backward", node);
   });
   return loss;

@@ -43,7 +43,7 @@ ModelSpec megatron_chunk(const ModelSpec& model, const ParallelLayout& layout, C
     if (auto* attention = std::get_if<AttentionSpec>(&layer.mixer); attention != nullptr && !attention->gates_output) {
       attention->projections = Projections::split;
     }
-    if (auto* rule = std::get_if<DeltaRuleSpec>(&layer.mixer)) {
+    if (auto* rule = std::get_if<DeltaRuleSpec>(&layer.mixer); rule != nullptr && layout.cuts_linear_attention) {
       rule->key_heads /= layout.tensor;
       rule->value_heads /= layout.tensor;
     }
