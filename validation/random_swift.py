@@ -13,6 +13,7 @@ FAMILIES = [
     *["qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl"],
 ]
 STOCK_DEEPSPEED = ["zero0", "zero1", "zero2", "zero2", "zero2", "zero3", "zero3", "zero2_offload", "zero3_offload"]
+OWN_LOSSES = ("enable_dft_loss", "enable_channel_loss", "sequence_parallel_size")
 NOT_FOR_CLASSIFIERS = ("packing", "padding_free", "use_liger_kernel", "fsdp", "modules_to_save")
 
 
@@ -147,6 +148,10 @@ def draw_swift_job(seed: int, number: int) -> Case:
     elif is_plain and case["devices"] > 1 and "use_logits_to_keep" not in train and draw.random() < 0.4:
         train["sequence_parallel_size"] = 2  # These models have an even number of key-value heads, so it is Ulysses.
         train |= draw.choice([{}, {"model_kwargs": {"celoss_parallel_size": 256}}])
+    if objective == "dpo" and case["devices"] > 1 and train.pop("packing", None):
+        train["padding_free"] = True  # With packing its metrics are pickled, which a hollow tensor cannot be.
+    if not train.keys().isdisjoint(OWN_LOSSES) and "split_dataset_ratio" in train:
+        train.pop("use_liger_kernel", None)  # It would be told to skip the logits, and get no labels.
     if "vision_config" in config and draw.random() < 0.75:
         case["image"] = 2 * config["vision_config"]["patch_size"] * draw.randint(8, 22)
     return case

@@ -66,6 +66,15 @@ void add_hazards(const Sources& written, Scenario& scenario) {
         {kKtoAccumulation,
          "for KTO, ms-swift stops with a TypeError unless gradient_accumulation_steps is set; set it"});
   }
+  // transformers' trainer.py, Trainer.prediction_step, tells Liger to skip the logits, which needs the labels.
+  if (scenario.job.uses_liger && scenario.job.eval_batch &&
+      std::holds_alternative<TokenLosses>(scenario.job.recipe.loss) &&
+      written.stack.is_at_least("transformers", {5, 15})) {
+    scenario.hazards.push_back(
+        {"liger_without_labels",
+         "this loss keeps the labels from the model, so Liger stops at the first evaluation; set "
+         "use_liger_kernel: false, or use a transformers before 5.15"});
+  }
   // template/templates/qwen.py, Qwen3_5Template._post_encode.
   if (scenario.model.vision && scenario.model.delta_rule() != nullptr && scenario.job.is_padding_free &&
       !written.stack.is_at_least("transformers", {5, 9})) {
