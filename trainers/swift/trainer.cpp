@@ -10,6 +10,7 @@
 #include "trainers/swift/defaults.hpp"
 #include "trainers/swift/keys.hpp"
 #include "trainers/swift/launch.hpp"
+#include "trainers/swift/megatron/launch.hpp"
 #include "trainers/swift/scenario.hpp"
 #include "trainers/swift/starter.hpp"
 
@@ -39,7 +40,10 @@ class Swift final : public BaseTrainer {
  public:
   std::string name() const override { return "ms-swift"; }
   const KeyTable& keys() const override { return train_keys(); }
-  std::optional<Program> find_program(std::span<const std::string> words) const override { return find_cli(words); }
+  std::optional<Program> find_program(std::span<const std::string> words) const override {
+    const std::optional<Program> program = find_cli(words);
+    return program ? program : megatron::find_cli(words);
+  }
   Scenario resolve(const Sources& sources) const override { return read_scenario(sources); }
 
   Count fewest_ranks(const Sources& sources) const override {
