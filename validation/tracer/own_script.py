@@ -82,7 +82,8 @@ def sample(script: ScriptArguments, config: Any, tokens: int) -> dict[str, torch
         tower = config.vision_config
         side = script.image_side // tower.patch_size
         ids = [config.vision_start_token_id, *[config.image_token_id] * (side**2 // 4), config.vision_end_token_id]
-        pixels = torch.zeros(side**2, 3 * tower.temporal_patch_size * tower.patch_size**2)
+        # A view of one number, since a dataset reads a picture only when its batch is made.
+        pixels = torch.zeros(()).expand(side**2, 3 * tower.temporal_patch_size * tower.patch_size**2)
         picture = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, side, side]])}
     padding = -tokens % script.pad_to_multiple_of
     row = torch.tensor([ids + [TOKEN] * (tokens + padding - len(ids))])
