@@ -25,7 +25,7 @@ def test_what_nobody_says_is_taken_to_need_the_most(memplan):
     assert (report["job"]["tuning"], report["job"]["max_length"]) == ("full", 8192)
     assert report["tensors"]["resident_bytes"] == pytest.approx(12 * LLAMA_PARAMETERS, rel=0.001)
     assert {"dtype", "use_lora", "max_length"} <= set(report["job"]["assumed"])
-    assert "float32" in message_of(report, "script_assumed")
+    assert "float32" in message_of(report, "code_assumed")
     assert report["stack"]["transformers"] == "5.27.1"
 
 

@@ -131,7 +131,7 @@ std::vector<Family> gemma_families() {
            .versions = kVersions,
            .ecosystem = {.liger = kLiger,
                          .fsdp_units = "Gemma3DecoderLayer",
-                         .names_its_units_since = kNever,
+                         .names_its_units_since = {5, 15},
                          .peft_targets = "q_proj,v_proj"}},
           {.type = "gemma3",
            .first_release = {4, 50},

@@ -1,7 +1,6 @@
 #include "simulator/models/stacked_experts.hpp"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "simulator/operators/elementwise.hpp"
@@ -28,7 +27,9 @@ Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count c
               {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)},
               [shape = rows.shape().with(0, chunk), wide](const Node& node, const Tensor&) {
                 Gradients grads = like_inputs("mul", node);
-                const std::array temporaries = {empty("to", shape, wide), empty("mul", shape, wide)};
+                const bool casts = node.output_dtype != DType::fp32;  // Autocast has summed in fp32.
+                const Tensor cast = casts ? empty("to", shape, wide) : Tensor();
+                empty("mul", shape, wide);
                 return grads;
               });
   return clone(pieces);

@@ -24,11 +24,15 @@ void add_expert_hazards(const AdaptedParameters& adapted, Scenario& scenario) {
     add(fmt::format("refuses one of {} and {} without the other; name both", scenario.model.names.gate,
                     scenario.model.names.up));
   }
-  if (job.zero_stage() == 3 || (job.fsdp() != nullptr && job.fsdp()->version == 1) || scenario.model.fused.experts) {
-    throw InputError(fmt::format(
-        "{}: {}: PEFT then adapts the stacked experts, which is not modelled under ZeRO-3, FSDP 1 or Ascend's fused "
-        "experts; use FSDP 2, or name only the attention's projections",
-        scenario.config, key));
+  // ZeRO-3 gathers the adapters, which are never called, only as part of a leaf.
+  const bool is_leaf = scenario.stack.behaviour.lists_experts_as_leaves || job.recipe.marks_experts_as_leaves;
+  if ((job.zero_stage() == 3 && !is_leaf) || (job.fsdp() != nullptr && job.fsdp()->version == 1) ||
+      scenario.model.fused.experts) {
+    throw InputError(
+        fmt::format("{}: {}: PEFT then adapts the stacked experts, which is not modelled under FSDP 1, with Ascend's "
+                    "fused experts, or "
+                    "under ZeRO-3 for this model; use FSDP 2, or name only the attention's projections",
+                    scenario.config, key));
   }
 }
 

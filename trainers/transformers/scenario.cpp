@@ -101,7 +101,7 @@ std::vector<std::string> warn_of_assumptions(const Fields& train, Scenario& scen
     message +=
         fmt::format(" that {}; where it does otherwise, say so with KEY=VALUE before --", fmt::join(assumed, ", "));
   }
-  scenario.warnings.push_back({"script_assumed", message});
+  scenario.warnings.push_back({"code_assumed", message});
   if (job.eval_batch && !train.flag("prediction_loss_only") && !train.has("eval_accumulation_steps")) {
     scenario.warnings.push_back(
         {"script_may_keep_logits",

@@ -32,7 +32,7 @@ Document taken_flags(const Request& request, const Document& config) {
 class OwnScript final : public TransformersTrainer {
  public:
   std::string id() const override { return "transformers"; }
-  std::string name() const override { return "the Trainer"; }
+  std::string name() const override { return "transformers"; }
   const KeyTable& keys() const override { return train_keys(); }
   std::optional<Program> find_program(std::span<const std::string> /*words*/) const override { return std::nullopt; }
   Scenario resolve(const Sources& sources) const override { return read_scenario(sources); }
