@@ -140,6 +140,7 @@ std::string facts(const Report& report) {
                                                           "deepspeed", "peft", "accelerate"}) {
     versions.push_back(fmt::format("{} {}", name, scenario.stack.versions.at(name)));
   }
+  if (versions[0] == versions[1]) versions.erase(versions.begin());  // The trainer may be transformers itself.
   if (cluster.device.platform == Platform::ascend) {
     versions.push_back("torch_npu " + scenario.stack.versions.at("torch_npu"));
   }

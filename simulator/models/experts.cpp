@@ -141,6 +141,9 @@ Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
   WeightInUse down = in_use(Weight::down);  // PEFT's wrapper of it is the outer one.
   WeightInUse gate_up = in_use(Weight::gate_up);
   if (modules_.empty() && model_.liger.mlp) return liger_experts(rows, gate_up.get(), down.get(), scores);
+  // To choose a kernel, 5.27 reads the first weight, and without gradients the second too (integrations/moe.py,
+  // get_best_experts_implementation). 5.26, which needs no more than that, is taken to do the same.
+  if (runtime().behaviour.experts_weigh_in_chunks && !needs_grad({rows, gate_up.get()})) down.get();
   return runtime().behaviour.experts == ExpertsAre::grouped ? run_grouped(rows, scores, gate_up, down)
                                                             : run_in_turn(rows, scores, gate_up, down);
 }

@@ -47,10 +47,10 @@ void add_fsdp_hazards(const Sources& sources, const Fsdp& fsdp, Scenario& scenar
   const Job& job = scenario.job;
   const Stack& stack = scenario.stack;
   // accelerate's utils/dataclasses.py, FullyShardedDataParallelPlugin.set_auto_wrap_policy, looks for each class of
-  // `_no_split_modules`.
+  // `_no_split_modules`. From 1.16 on it passes over those that it does not find.
   const Ecosystem& family = scenario.model.family->ecosystem;
   if (fsdp.wrapping == Fsdp::Wrapping::by_layer && !stack.is_at_least("transformers", family.names_its_units_since) &&
-      !names_units(sources)) {
+      !stack.is_at_least("accelerate", {1, 16}) && !names_units(sources)) {
     scenario.hazards.push_back(
         {kUnits, fmt::format("this model names a class of layer that it does not have, so accelerate stops; set "
                              "fsdp_{}: {}",
