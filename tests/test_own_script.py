@@ -49,7 +49,7 @@ def test_an_unknown_flag_is_refused_until_it_is_called_harmless(memplan):
 
 
 def test_a_script_is_never_taken_for_one_without_being_told(memplan):
-    assert "transformers" in memplan.error("check", *H200, *command("Llama-3-8B", "--block_size", 512))
+    assert "one's own" in memplan.error("check", *H200, *command("Llama-3-8B", "--block_size", 512))
 
 
 def test_a_plan_starts_the_script_with_its_own_flags(memplan):

@@ -54,7 +54,8 @@ def draw_own_job(seed: int, number: int) -> Case:
     config = model_config({"model": model, "dimensions": dimensions})
     name = draw.choice(STACKS[:-1] if config["model_type"] in NEEDS_TRANSFORMERS_5 else STACKS)
     tokens = draw.choice([512, 1024, 2048, draw.randint(400, 2048), draw.randint(400, 2048)])
-    train = {"max_length": tokens, "bf16": True, "per_device_train_batch_size": draw.choice([1, 1, 2, 3])}
+    train: dict[str, Any] = {"max_length": tokens, "bf16": True}
+    train["per_device_train_batch_size"] = draw.choice([1, 1, 2, 3])
     train |= draw_keys(
         draw,
         {
