@@ -34,8 +34,9 @@ void for_each_chunk(Count total, Count chunk, Run run) {
 // `hidden[mask]`. At worst every token but padding has a label.
 Tensor labelled_rows(const Tensor& hidden, Count padding) {
   const Count rows = std::max<Count>(hidden.numel() / hidden.size(-1) - padding, 1);
+  const Tensor mask = empty("ne", hidden.shape().with(-1, 1), DType::boolean);
   Tensor chosen = empty("index", {rows, hidden.size(-1)}, hidden.dtype());
-  on_backward(chosen, {hidden}, {},
+  on_backward(chosen, {hidden}, {mask},
               [](const Node& node, const Tensor&) { return like_inputs("index_backward", node); });
   return chosen;
 }
@@ -61,9 +62,8 @@ void add_tile_product(const Shape& tile, Count rows, Count width, DType dtype, b
   empty("to", {rows, width}, DType::fp32);
 }
 
-Gradients tiled_gradients(const Node& node, DType dtype, bool widens) {
+Gradients tiled_gradients(const Node& node, const Tensor& weight, DType dtype, bool widens) {
   const Tensor& hidden = node.saved[0];
-  const Tensor& weight = node.saved[1];
   const Count width = weight.size(1);
   const Tensor hidden_grad = node.needs(0) ? empty(kTiled, hidden.shape(), DType::fp32) : Tensor();
   const Tensor weight_grad = node.needs(1) ? empty(kTiled, weight.shape(), DType::fp32) : Tensor();
@@ -110,12 +110,16 @@ Tensor tiled_log_probabilities(const Tensor& hidden, const Tensor& weight, bool 
   const auto of_rows = [&](DType kind) { return empty(kTiled, Shape{hidden.size(0)}, kind); };
   const Tensor result = of_rows(DType::fp32);
   const std::array kept = {of_rows(DType::int64), of_rows(DType::fp32), of_rows(DType::fp32), of_rows(DType::fp32)};
-  on_backward(result, {hidden, weight}, {hidden, weight, kept[0], kept[1], kept[2], kept[3]},
-              [dtype, widens](const Node& node, const Tensor&) { return tiled_gradients(node, dtype, widens); });
+  // It saves the parameter itself and no view of it, so offloading leaves the weight alone.
+  on_backward(result, {hidden, weight}, {hidden, kept[0], kept[1], kept[2], kept[3]},
+              [weight, dtype, widens](const Node& node, const Tensor&) {
+                return tiled_gradients(node, weight, dtype, widens);
+              });
   // Each result then goes back to its token's place.
   const Tensor mask = of_rows(DType::boolean);
   Tensor placed = empty_like("masked_scatter", result);
-  on_backward(placed, {result}, {mask}, [](const Node& node, const Tensor&) { return like_inputs("masked_select", node); });
+  on_backward(placed, {result}, {mask},
+              [](const Node& node, const Tensor&) { return like_inputs("masked_select", node); });
   return placed;
 }
 
@@ -141,9 +145,10 @@ Tensor chunk_loss(const Tensor& hidden, const Tensor& weight, ChunkKind kind, bo
   return sum(gather(log_probabilities), 0);
 }
 
-Gradients checkpointed_gradients(const Node& node, ChunkKind kind, std::optional<DType> autocast_dtype) {
+Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind kind,
+                                 std::optional<DType> autocast_dtype) {
   const Tensor hidden = as_leaf(node.saved[0], node.needs(0));
-  const Tensor weight = as_leaf(node.saved[1], node.needs(1));
+  const Tensor weight = as_leaf(head, node.needs(1));
   for_each_chunk(hidden.size(0), kCheckpointedRows, [&](Count rows) {
     Tensor loss;
     {
@@ -181,9 +186,9 @@ FusedHead checkpointed_head(const CheckpointedLoss& loss) {
       chunk_loss(slice(rows, 0, count), weight, kind, true);
     });
     Tensor total = empty("nll_loss", Shape{}, DType::fp32);
-    on_backward(total, {rows, weight}, {rows, weight},
-                [kind, dtype = runtime().autocast](const Node& node, const Tensor&) {
-                  return checkpointed_gradients(node, kind, dtype);
+    on_backward(total, {rows, weight}, {rows},
+                [weight, kind, dtype = runtime().autocast](const Node& node, const Tensor&) {
+                  return checkpointed_gradients(node, weight, kind, dtype);
                 });
     return total;
   };

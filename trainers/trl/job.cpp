@@ -45,7 +45,8 @@ void read_targets(const Sources& sources, Lora& lora) {
   const std::string first = lora.targets.front();
   if (lora.targets.size() > 1 || (Release(sources).since({1, 17}) && std::ranges::all_of(first, is_plain))) return;
   lora.targets.clear();
-  if (first != "all-linear") lora.pattern = first;
+  lora.passes_all_linear = first == "all-linear";
+  if (!lora.passes_all_linear) lora.pattern = first;
 }
 
 Lora read_lora(const Sources& sources, const Job& job) {
@@ -55,6 +56,7 @@ Lora read_lora(const Sources& sources, const Job& job) {
             .whole_modules = train.list("lora_modules_to_save"),
             .is_dora = train.flag("use_dora")};
   read_targets(sources, lora);
+  lora.parameters = train.list("lora_target_parameters");
   // PEFT's peft_model.py: PeftModelForSequenceClassification trains a copy of the head, and PeftModelForCausalLM needs
   // a model that generates.
   const char* task = job.is<RewardModelling>() ? "SEQ_CLS" : "CAUSAL_LM";

@@ -36,9 +36,8 @@ Sources starter_for(Sources sources, TuningMethod method) {
   fill_in("use_peft", method != TuningMethod::full);
   if (method != TuningMethod::full) {
     fill_in("lora_r", 16);
-    fill_in("lora_target_modules", model.experts() != nullptr && !model.has_latent_attention()
-                                       ? Json{"q_proj", "k_proj", "v_proj", "o_proj"}
-                                       : Json("all-linear"));
+    fill_in("lora_target_modules", "all-linear");
+    if (model.experts() != nullptr) fill_in("lora_dropout", 0.0);  // PEFT's adapters on stacked experts take none.
     if (sources.command == "reward") fill_in("lora_task_type", "SEQ_CLS");
   }
   if (method == TuningMethod::qlora && !model.quantization.packs()) fill_in("load_in_4bit", true);

@@ -218,6 +218,9 @@ class Trl final : public TransformersTrainer {
     }
     sources.train.set("use_peft", true);
     if (sources.command == "reward") sources.train.set("lora_task_type", "SEQ_CLS");
+    // PEFT's adapters on stacked experts take no dropout.
+    if (sources.model->experts() != nullptr && !Fields(sources.train).has("lora_dropout"))
+      sources.train.set("lora_dropout", 0.0);
     if (!Fields(sources.train).has("lora_target_modules")) sources.train.set("lora_target_modules", "all-linear");
   }
 };
