@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "cli/help.hpp"
+#include "cli/read_job.hpp"
 #include "model_specs/families/catalog.hpp"
 #include "support/text.hpp"
 #include "trainers/common/hardware.hpp"
@@ -342,6 +343,8 @@ Options parse_options(const std::vector<std::string>& arguments, const Host& hos
       *add_command("compare", Command::compare, "Compare hardware for a job, by time and cost", kCompareHelp), options,
       words);
   add_command("diagnose", Command::diagnose, "Name the cause of a failed run from its log", kDiagnoseHelp);
+  // It serves `python -m memplan.lengths`, and so is left out of the help.
+  const CLI::App* read = add_command("read", Command::check, "", "")->group("");
   add_command("models", Command::models, "List the built-in models", kModelsHelp);
   add_command("devices", Command::devices, "List the built-in devices", kDevicesHelp);
 
@@ -367,8 +370,9 @@ Options parse_options(const std::vector<std::string>& arguments, const Host& hos
         "explore takes a model and no command after --; `memplan check` and `memplan plan` read a command");
   }
   read_counts(words, options);
-  request.counts_devices = app.get_subcommands().front()->count("--devices") > 0;
+  request.counts_devices = app.get_subcommands().front()->count("--devices") > 0 || read->parsed();
   add_pasted_command({dashes == arguments.end() ? dashes : dashes + 1, arguments.end()}, host, request);
+  if (read->parsed()) return {.command = Command::help, .help = job_as_read(request, host)};
   if (options.command == Command::compare) complete_market(words, host, options);
   if (needs_device(options.command) && request.device.empty()) take_local_devices(host, request);
   return options;

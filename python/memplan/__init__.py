@@ -1,8 +1,8 @@
 """Simulates the memory of an LLM fine-tuning job, and finds settings that fit.
 
-Each function does what the command of its name does, and returns its JSON. A config is the path of a trainer's file or of
-a shell script, or a dict of the trainer's keys. The keywords are the command's options, with underscores, and `command` is
-what follows `--`: a line of shell, or its words.
+Each function does what the command of its name does, and returns its JSON. A config is the path of a trainer's file
+or of a shell script, or a dict of the trainer's keys. The keywords are the command's options, with underscores, and
+`command` is what follows `--`: a line of shell, or its words.
 """
 
 from __future__ import annotations

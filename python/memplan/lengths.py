@@ -1,192 +1,67 @@
-"""Writes a dataset's token counts for `--lengths`, through LLaMA-Factory's own preprocessing.
+"""Writes a dataset's token counts for `--lengths`, through the trainer's own preprocessing.
 
-Run it where the job runs: it needs LLaMA-Factory, the tokenizer and the data, but no accelerator and no weights.
+Run it where the job runs: it needs the trainer, the tokenizer and the data, but no accelerator and no weights.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
-import io
-import itertools
+import importlib
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-STREAMED_ROWS = 100_000
-SIDES = {"tokens": "", "chosen": "chosen_", "rejected": "rejected_", "kl": "kl_"}
-ORIGIN = "memplan_origin"
+from memplan import InputError, _run
+from memplan._preprocessing import Job
 
-
-def _read_settings(config: Path, overrides: list[str]) -> dict[str, Any]:
-    from omegaconf import OmegaConf
-
-    return dict(OmegaConf.to_container(OmegaConf.merge(OmegaConf.load(config), OmegaConf.from_cli(overrides))))
+# With these, a trainer would take this process for one of several ranks.
+OF_RANKS = ("NPROC_PER_NODE", "NNODES", "NODE_RANK", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-def _is_kept(example: Mapping[str, Any], stage: str) -> bool:
-    """LLaMA-Factory drops the others with a warning (data/processor/*.py, preprocess_dataset)."""
-    answers = len(example["_response"])
-    return stage == "pt" or len(example["_prompt"]) % 2 == 1 and (answers == 1 if stage == "sft" else answers >= 2)
-
-
-@contextlib.contextmanager
-def _tracking_origins(data: Any, stage: str) -> Iterator[None]:
-    """Gives each row its file and number, and carries them through mixing, splitting and tokenizing."""
-    from llamafactory.data import loader
-
-    align, preprocess = loader.align_dataset, loader._get_preprocessed_dataset
-
-    def align_and_number(dataset: Any, source: Any, *others: Any, **named: Any) -> Any:
-        aligned = align(dataset, source, *others, **named)
-        name = (
-            os.path.join(data.dataset_dir, source.dataset_name) if source.load_from == "file" else source.dataset_name
-        )
-        name = " ".join(name.splitlines()) if source.num_samples is None else ""  # those are drawn at random
-        return aligned.add_column(ORIGIN, [f"{number} {name}" for number in range(1, len(aligned) + 1)])
-
-    def preprocess_with_origins(dataset: Any, *others: Any, **named: Any) -> Any:
-        if dataset is None:
-            return None
-        rows = preprocess(dataset.remove_columns(ORIGIN), *others, **named)
-        examples = dataset if len(rows) == len(dataset) else dataset.filter(lambda example: _is_kept(example, stage))
-        return rows.add_column(ORIGIN, list(examples[ORIGIN])) if len(examples) == len(rows) else rows
-
-    with mock.patch.multiple(loader, align_dataset=align_and_number, _get_preprocessed_dataset=preprocess_with_origins):
-        yield
-
-
-def _load(settings: dict[str, Any], scratch: str) -> tuple[dict[str, Any], Any, Any]:
-    """The Trainer's own arguments are left out, since they would look for the accelerator and DeepSpeed."""
-    from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
-    from llamafactory.hparams import DataArguments, ModelArguments
-    from llamafactory.model import load_tokenizer
-    from transformers import Seq2SeqTrainingArguments
-
-    def build(kind: Any) -> Any:
-        return kind(**{f.name: settings[f.name] for f in dataclasses.fields(kind) if f.init and f.name in settings})
-
-    model, data = build(ModelArguments), build(DataArguments)
-    stage = settings.get("stage", "sft")
-    model.model_max_length = data.cutoff_len
-    if data.packing is None:
-        data.packing = stage == "pt"
-    if data.tokenized_path and not os.path.exists(data.tokenized_path):
-        data.tokenized_path = None  # the job would write it
-    if not data.dataset and not data.tokenized_path:
-        raise ValueError("the config names no dataset")
-    training = Seq2SeqTrainingArguments(scratch, seed=settings.get("seed", 42), use_cpu=True, report_to="none")
-    training.dataloader_num_workers = max(settings.get("dataloader_num_workers", 1), 1)  # a stream's shards
-    tokenizer = load_tokenizer(model)
-    template = get_template_and_fix_tokenizer(tokenizer["tokenizer"], data)
-    stage = "rm" if stage == "dpo" else stage
-    with contextlib.nullcontext() if data.streaming or data.packing else _tracking_origins(data, stage):
-        return get_dataset(template, model, data, training, stage, **tokenizer), data, model
-
-
-def _image_size(image: Any) -> list[int]:
-    import PIL.Image
-
-    if isinstance(image, PIL.Image.Image):
-        return list(image.size)
-    if isinstance(image, Mapping):
-        image = image["bytes"] or image["path"]
-    with PIL.Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
-        return list(opened.size)
-
-
-def _video_size(video: Any, model: Any) -> list[int]:
-    if isinstance(video, list):
-        return [*_image_size(video[0]), len(video)]
-    import av
-    from llamafactory.data.mm_plugin import get_mm_plugin
-
-    with av.open(video) as container:
-        stream = container.streams.video[0]
-        frames = get_mm_plugin("base")._get_video_sample_indices(stream, model.video_fps, model.video_maxlen)
-        return [stream.width, stream.height, len(frames)]
-
-
-def _line(row: Mapping[str, Any], cutoff: int, is_eval: bool, model: Any) -> str:
-    entry: dict[str, Any] = {
-        key: len(row[f"{side}input_ids"]) for key, side in SIDES.items() if f"{side}input_ids" in row
-    }
-    if max(entry.values()) >= cutoff:
-        entry["cut"] = True
-    if row.get("images"):
-        entry["images"] = [_image_size(image) for image in row["images"]]
-    if row.get("videos"):
-        entry["videos"] = [_video_size(video, model) for video in row["videos"]]
-    if is_eval:
-        entry["split"] = "eval"
-    return json.dumps(entry["tokens"] if list(entry) == ["tokens"] else entry) + "\n"
-
-
-def _origin_comments(origin: tuple[str, int], last: tuple[str, int]) -> Iterator[str]:
-    """Rows are taken to follow each other from a file's first, so only a jump needs a comment."""
-    name, number = origin
-    if name != last[0]:
-        yield f"# file: {name}\n"
-    if name and number != (last[1] + 1 if name == last[0] else 1):
-        yield f"# row: {number}\n"
-
-
-def _lines(settings: dict[str, Any], scratch: str) -> Iterator[str]:
-    splits, data, model = _load(settings, scratch)
-    evaluated = splits.get("eval_dataset") or {}
-    parts: list[Iterable[Any]] = [
-        splits["train_dataset"],
-        *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
-    ]
-    is_whole = True
-    origin = ("", 0)
-    for index, rows in enumerate(parts):
-        unread = iter(rows)
-        for row in itertools.islice(unread, STREAMED_ROWS if data.streaming else None):
-            number, _, name = row.get(ORIGIN, "0").partition(" ")
-            last, origin = origin, (name, int(number))
-            yield from _origin_comments(origin, last)
-            yield _line(row, data.cutoff_len, index > 0, model)
-        is_whole &= next(unread, None) is None
-    yield "# all pictures are listed\n"
-    if is_whole:
-        yield "# all rows are listed\n"
-
-
-def _write(config: Path, overrides: list[str], output: Path) -> None:
-    settings = _read_settings(config, overrides)
-    if output.exists() and output.samefile(config):
-        raise ValueError("-o names the config itself")
+def write(job: Job, output: Path) -> None:
+    os.environ.update({name: value for name, value in job.environment.items() if name not in OF_RANKS})
+    output = output.absolute()
+    os.chdir(job.folder or os.curdir)
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch, contextlib.redirect_stdout(sys.stderr):
         draft = Path(scratch, "lengths")
         with draft.open("w") as file:
-            file.writelines(_lines(settings, scratch))
+            file.writelines(importlib.import_module(f"memplan._preprocessing.{job.trainer}").lines(job, scratch))
         draft.replace(output)
 
 
-def _main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m memplan.lengths", description=__doc__)
-    parser.add_argument("config", type=Path, help="the job's YAML or JSON file")
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
+def _main(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m memplan.lengths", description=__doc__, epilog="The job's command may follow --."
+    )
+    parser.add_argument("job", nargs="*", metavar="CONFIG", help="the job's config or script, then any key=value")
+    parser.add_argument("--trainer", help="if the settings do not show it")
+    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a variable of the job")
     parser.add_argument("-o", "--output", type=Path, default=Path("lengths.txt"), help="default: lengths.txt")
-    options = parser.parse_intermixed_args()
+    dashes = words.index("--") if "--" in words else len(words)
+    options = parser.parse_intermixed_args(words[:dashes])
+    flags = [f"--env={variable}" for variable in options.env] + [f"--trainer={options.trainer}"] * bool(options.trainer)
     try:
-        _write(options.config, options.overrides, options.output)
+        read = json.loads(_run(["read", *options.job, *flags, *words[dashes:]]))
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    name, files = read.pop("name"), read.pop("files")
+    try:
+        if options.output.exists() and any(os.path.exists(file) and options.output.samefile(file) for file in files):
+            raise ValueError("-o names the config itself")
+        write(Job(**read), options.output)
     except ImportError as error:
-        print(f"error: {error}; run this in the job's environment, which has LLaMA-Factory", file=sys.stderr)
+        print(f"error: {error}; run this in the job's environment, which has {name}", file=sys.stderr)
         return 2
     except Exception as error:  # the libraries raise many kinds for bad data
-        print(f"error: {options.config}: {error}", file=sys.stderr)
+        print(f"error: {files[0] if files else name}: {error}", file=sys.stderr)
         return 2
     print(f"Wrote {options.output}")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(_main(sys.argv[1:]))
