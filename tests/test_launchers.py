@@ -89,7 +89,9 @@ def test_a_flag_that_an_old_accelerate_overrules_is_refused(memplan):
     write_job(memplan, write_model(memplan))
     memplan.write("two.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 2}\n")
     line = "accelerate launch --config_file two.yaml --zero_stage 3 src/train.py job.yaml"
-    assert "may win over" in memplan.error("check", *H200, "--stack", "transformers=4.46.1,accelerate=1.0.1", "--", line)
+    assert "may win over" in memplan.error(
+        "check", *H200, "--stack", "transformers=4.46.1,accelerate=1.0.1", "--", line
+    )
 
 
 def test_only_llamafactory_cli_expands_segments(memplan):

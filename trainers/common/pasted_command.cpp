@@ -12,6 +12,7 @@
 #include "support/text.hpp"
 #include "trainers/common/argument_types.hpp"
 #include "trainers/common/environment.hpp"
+#include "trainers/common/foreign.hpp"
 #include "trainers/common/launchers.hpp"
 #include "trainers/common/script_job.hpp"
 #include "trainers/common/shell.hpp"
@@ -243,7 +244,7 @@ void add_variables_and_ranks(const ShellCommand& job, LauncherCall call, const P
 }
 
 void add_command(const ShellCommand& job, const Host& host, Request& request) {
-  refuse_foreign_program(job.words);
+  refuse_foreign_program(job.words, job.environment);
   const LauncherCall call = read_launcher(job.words);
   request.launch.launcher = call.launcher;
   request.launch.passes_local_rank = call.passes_local_rank;

@@ -8,12 +8,11 @@
 #include <utility>
 
 #include "support/text.hpp"
-#include "trainers/common/data.hpp"
+#include "trainers/common/foreign.hpp"
 #include "trainers/common/launchers.hpp"
 #include "trainers/common/shell_files.hpp"
 #include "trainers/common/shell_syntax.hpp"
 #include "trainers/common/shell_text.hpp"
-#include "trainers/common/shell_words.hpp"
 #include "trainers/registry.hpp"
 
 namespace memplan {
@@ -42,16 +41,6 @@ std::string key_in(const std::string& word) {
              : "";
 }
 
-std::string foreign_owner(const std::string& program) {
-  static const Table kForeign = trainers_table("foreign_programs.tsv");
-  for (std::size_t row = 0; row < kForeign.size(); ++row) {
-    for (const std::string& pattern : split(kForeign.cell(row, "programs"), ' ')) {
-      if (matches('/' + program, "*/" + pattern)) return kForeign.cell(row, "owner");
-    }
-  }
-  return "";
-}
-
 enum class Role { other, may_train, trains };
 
 Role role_of(const Words& words) try {
@@ -60,8 +49,8 @@ Role role_of(const Words& words) try {
            is_among(key_in(word),
                     "learning_rate lr per_device_train_batch_size num_train_epochs gradient_accumulation_steps");
   });
+  if (has_training_flag || (words.front() == "ray" && std::ranges::count(words, "submit") > 0)) return Role::trains;
   const LauncherCall call = read_launcher(words);
-  if (call.program.empty() || has_training_flag) return Role::trains;
   const std::string& program = call.program.front();
   const bool is_script = program.ends_with(".py");
   const bool has_verb =
@@ -168,21 +157,6 @@ ShellCommand find_job(ShellReading& reading, std::size_t line) {
                                   ": several runs need the same memory, and this is the first of them");
   }
   return jobs.front();
-}
-
-void refuse_foreign_program(std::span<const std::string> words) {
-  if (words.empty()) return;
-  // Such a program may stand after `ray job submit --`, or after a launcher with options that are not read.
-  for (const std::string& word : words) {
-    std::string module = word;
-    std::ranges::replace(module, '.', '/');
-    const bool is_module = &word != words.data() && (&word)[-1] == "-m";
-    const std::string owner = is_module                                        ? foreign_owner(module + ".py")
-                              : &word == words.data() || word.ends_with(".py") ? foreign_owner(word)
-                                                                               : "";
-    if (owner.empty()) continue;
-    throw InputError(fmt::format("{:.80}: this belongs to {}, which is not modelled", as_written(word), owner));
-  }
 }
 
 void refuse_unknown(const std::string& word, const std::string& setting) {

@@ -13,9 +13,6 @@ namespace memplan {
 // The one among a shell's commands that trains. `line` chooses among several, unless it is 0.
 ShellCommand find_job(ShellReading& reading, std::size_t line);
 
-// Refuses a command of a trainer that is not modelled, by that trainer's name.
-void refuse_foreign_program(std::span<const std::string> words);
-
 // A program's arguments without unknown parts. Those that memory depends on are refused, unless the request's own
 // settings replace them.
 std::vector<std::string> settled_arguments(std::span<const std::string> words, const TransformersTrainer& trainer,
