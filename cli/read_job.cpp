@@ -11,7 +11,7 @@ namespace memplan {
 
 std::string job_as_read(const Request& request, const Host& host) {
   const Document settings = read_settings(request, WithWrittenFiles(host, request.launch.written));
-  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, settings);
+  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, settings, request.command);
   std::vector<std::string> files = request.launch.shell_scripts;
   if (!request.config.empty()) files.push_back(request.config);
   const Json job = {{"trainer", trainer.id()},

@@ -22,6 +22,8 @@ OF_RANKS = ("NPROC_PER_NODE", "NNODES", "NODE_RANK", "RANK", "LOCAL_RANK", "WORL
 
 
 def write(job: Job, output: Path) -> None:
+    if job.trainer == "transformers":
+        raise ValueError("a script of your own has its own preprocessing; write each sample's token count on a line")
     os.environ.update({name: value for name, value in job.environment.items() if name not in OF_RANKS})
     output = output.absolute()
     os.chdir(job.folder or os.curdir)

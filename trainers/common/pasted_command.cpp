@@ -258,7 +258,7 @@ void add_command(const ShellCommand& job, const Host& host, Request& request) {
     std::ranges::replace(name, '-', '_');
     if (word.starts_with("--") && name != "__" + program.config_flag) names.set(name.substr(2), true);
   }
-  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, names);
+  const TransformersTrainer& trainer = likeliest_trainer(request.trainer, names, request.command);
   const Words arguments = settled_arguments(written, trainer, request);
   if (program.read_arguments) {
     program.read_arguments(arguments, request);

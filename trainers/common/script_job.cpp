@@ -63,8 +63,7 @@ Role role_of(const Words& words) try {
       return true;
     }
   };
-  const bool is_trainer =
-      !foreign_owner(program).empty() || program == "megatron" || std::ranges::any_of(trainers(), is_own);
+  const bool is_trainer = !foreign_owner(program).empty() || std::ranges::any_of(trainers(), is_own);
   const bool is_named_so = is_script && has_any(work, "train finetun sft dpo");
   if ((is_trainer || is_named_so || call.launcher > Launcher::python) && !has_any(work, kOtherWork))
     return Role::trains;
