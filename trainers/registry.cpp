@@ -13,6 +13,7 @@
 #include "trainers/common/argument_types.hpp"
 #include "trainers/common/data.hpp"
 #include "trainers/common/environment.hpp"
+#include "trainers/common/foreign.hpp"
 #include "trainers/common/written_files.hpp"
 #include "trainers/llamafactory/trainer.hpp"
 #include "trainers/swift/megatron/trainer.hpp"
@@ -50,6 +51,7 @@ std::string other_owner(const std::string& key) {
 }
 
 void refuse_foreign_keys(const TransformersTrainer& trainer, const Fields& train) {
+  refuse_foreign_config(train, trainer.keys());
   for (const std::string& key : train.keys()) {
     const std::string owner = trainer.keys().knows(key) ? "" : other_owner(key);
     if (owner.empty()) continue;
@@ -122,6 +124,12 @@ const TransformersTrainer& likeliest_trainer(const std::string& id, const Docume
   const TransformersTrainer& listed = listed_trainer(id, train);
   const TransformersTrainer& second = swift::megatron::trainer();  // a second program of one of them
   return (id.empty() || id == second.id()) && swift::megatron::is_meant(command, train, listed) ? second : listed;
+}
+
+Document read_settings(const Request& request, const Host& host) {
+  Document settings = request.config.empty() ? Document() : Document::read(host, request.config);
+  settings.merge(read_overrides(request, trainers().front()->keys()));
+  return settings;
 }
 
 Sources read_sources(const Request& request, const Host& machine) {

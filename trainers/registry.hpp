@@ -21,6 +21,9 @@ std::vector<std::string> trainer_ids();
 const TransformersTrainer& likeliest_trainer(const std::string& id, const Document& train = {},
                                              const std::string& command = "");
 
+// The config with the command line's settings, before any trainer has looked at it.
+Document read_settings(const Request& request, const Host& host);
+
 // Reads all that the request names, as its trainer would.
 Sources read_sources(const Request& request, const Host& host);
 

@@ -122,6 +122,9 @@ void add_line(std::string_view line, Count number, Origins& origins, const Pictu
   line = trimmed(line);
   if (line == "# all pictures are listed") dataset.assumed.has_pictures = false;
   if (line == "# all rows are listed") dataset.assumed.is_streamed = false;
+  if (constexpr std::string_view kDropped = "# longer rows were dropped: "; line.starts_with(kDropped)) {
+    dataset.dropped_above = whole(parse_number(line.substr(kDropped.size())), kLongestSample, "a cutoff");
+  }
   if (line.empty() || line.starts_with('#')) return origins.read(line, dataset);
   if (std::ssize(dataset.train.rows) + std::ssize(dataset.eval.rows) == Dataset::kMostRows) {
     throw InputError(fmt::format("past the limit of {} samples", Dataset::kMostRows));

@@ -57,8 +57,9 @@ struct Dataset {
   std::string source;
   std::vector<std::string> files;  // that the rows come from; the first is the lengths file itself
   Split train;
-  Split eval;          // may be empty
-  UnseenData assumed;  // Each row is then full of pictures; or the rows end with one of any length.
+  Split eval;               // may be empty
+  Count dropped_above = 0;  // The trainer has left out the rows that were longer, unless this is 0.
+  UnseenData assumed;       // Each row is then full of pictures; or the rows end with one of any length.
 };
 
 Dataset read_dataset(std::istream& file, const std::string& source, const PictureSizer& pictures, UnseenData unseen);

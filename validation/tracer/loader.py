@@ -1,10 +1,11 @@
 """Trains a tiny model on the CPU with real ranks, and logs the batches that the Trainer hands to each."""
 
+import importlib
 import json
 import os
-import runpy
 import subprocess
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,18 @@ TOKENIZER = "openai-community/gpt2"
 
 
 def prepare(config: Path, model: Path) -> None:
-    """Saves the model, and writes the lengths as a user would."""
+    """Saves the model, and writes the lengths as `python -m memplan.lengths` does."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     tokenizer.save_pretrained(model)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(model)
     make_llamafactory_importable()
-    sys.argv = ["lengths", str(config), "-o", str(config.with_name("lengths.txt"))]
-    runpy.run_path(str(ROOT / "python" / "memplan" / "lengths.py"), run_name="__main__")
+    # The package's own module needs the compiled part, which preprocessing does not.
+    sys.modules["memplan"] = types.ModuleType("memplan")
+    sys.modules["memplan"].__path__ = [str(ROOT / "python" / "memplan")]
+    job = types.SimpleNamespace(settings=json.loads(config.read_text()))
+    lines = importlib.import_module("memplan._preprocessing.llamafactory").lines(job, str(config.parent))
+    config.with_name("lengths.txt").write_text("".join(lines))
 
 
 def train(config: Path) -> None:
