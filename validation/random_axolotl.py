@@ -121,6 +121,10 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]
         if "adapter" in train and train.get("gradient_checkpointing") and not is_newest:
             train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}
+    if "rl" in train and "load_in_4bit" in train and case["devices"] > 1:
+        train.pop("gradient_checkpointing_kwargs", None)  # Axolotl refuses reentrant ones here.
+        if not is_newest and case["deepspeed"]:
+            train.pop("gradient_checkpointing", None)  # The older ZeRO-3 fails on the other kind.
     if "fsdp_config" in train and "load_in_4bit" in train and not is_newest:
         # Its patch for 4-bit weights rewrites the source of FSDP 2 in an older PyTorch than the tracer's.
         train["adapter"] = "lora"

@@ -12,12 +12,13 @@ namespace {
 // every module's call.
 class LoraAdapter final : public Linear::Adapter {
  public:
-  LoraAdapter(Linear& base, const Lora& lora, bool drops)
+  LoraAdapter(Linear& base, const Lora& lora, bool drops, bool is_own_unit)
       : base_(base),
         wrapper_(base, "lora"),
         dropout_(base, "lora_dropout"),
         a_(base, "lora_A", base.in_features(), lora.rank),
         b_(base, "lora_B", lora.rank, base.out_features()),
+        is_own_unit_(is_own_unit),
         has_dropout_(lora.dropout > 0),
         dropout_rate_(drops ? lora.dropout : 0) {
     wrapper_.borrow_parameter(*a_.own_parameters().front());  // for its dtype
@@ -46,7 +47,7 @@ class LoraAdapter final : public Linear::Adapter {
       if (format != nullptr && format->method == Quantization::Method::bnb4) result = clone(result);
       const bool converts = format == nullptr || !runtime().autocast;
       const DType dtype = result.dtype();
-      const Tensor cast = converts ? to(input, a_.weight().dtype()) : input;
+      const Tensor cast = converts ? to(input, is_own_unit_ ? DType::fp32 : a_.weight().dtype()) : input;
       Tensor update = magnitude_ != nullptr ? dora_update(cast, result) : lora_update(cast);
       if (format != nullptr && converts && magnitude_ == nullptr) update = to(update, dtype);
       result = add({result, std::move(update)});
@@ -93,14 +94,15 @@ class LoraAdapter final : public Linear::Adapter {
   Linear a_;
   Linear b_;
   Module* magnitude_ = nullptr;
+  bool is_own_unit_;
   bool has_dropout_;
   double dropout_rate_;
 };
 
 }  // namespace
 
-void add_lora(Linear& layer, const Lora& lora, bool drops) {
-  layer.adapter = std::make_unique<LoraAdapter>(layer, lora, drops);
+void add_lora(Linear& layer, const Lora& lora, bool drops, bool is_own_unit) {
+  layer.adapter = std::make_unique<LoraAdapter>(layer, lora, drops, is_own_unit);
 }
 
 }  // namespace memplan

@@ -6,6 +6,7 @@
 namespace memplan {
 
 // Gives the layer an adapter, whose parameters have no data yet. The preference trainers turn dropout off.
-void add_lora(Linear& layer, const Lora& lora, bool drops);
+// As a unit of FSDP 2, it is still an fp32 shard when PEFT casts the input to its dtype.
+void add_lora(Linear& layer, const Lora& lora, bool drops, bool is_own_unit = false);
 
 }  // namespace memplan

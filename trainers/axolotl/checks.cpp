@@ -5,12 +5,15 @@
 #include <algorithm>
 #include <array>
 
+#include "support/text.hpp"
 #include "trainers/axolotl/config.hpp"
 #include "trainers/axolotl/fsdp.hpp"
 #include "trainers/axolotl/job.hpp"
 #include "trainers/axolotl/recipe.hpp"
+#include "trainers/common/data.hpp"
 #include "trainers/common/environment.hpp"
 #include "trainers/common/refusals.hpp"
+#include "trainers/common/training_arguments.hpp"
 
 // What Axolotl refuses is in utils/schemas/validation.py.
 namespace memplan::axolotl {
@@ -95,10 +98,10 @@ void refuse_for_ascend(const Sources& sources, const Scenario& scenario) {
   }
 }
 
-// monkeypatch/lora_kernels.py, patch_self_attn_lora, looks for certain lines in the source of the attention.
 bool has_patchable_attention(const Scenario& scenario) {
-  constexpr std::array kUnknown = {"qwen2_vl", "qwen2_5_vl", "glm4_moe", "phi3", "deepseek_v2", "deepseek_v3"};
-  return std::ranges::count(kUnknown, scenario.model.family->type) == 0;
+  static const std::vector<std::string> kUnpatchable =
+      split(trainers_table("axolotl/families.tsv").cell(0, "types"), ' ');
+  return std::ranges::count(kUnpatchable, scenario.model.family->type) == 0;
 }
 
 }  // namespace
@@ -145,6 +148,11 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
   }
   if (job.zero_stage() == 3 && scenario.model.quantization.packs() && !train.flag("load_in_4bit")) {
     train.fail("deepspeed", "of quantized weights, only load_in_4bit is modelled under ZeRO-3");
+  }
+  if (train.is_active("rl") && train.flag("load_in_4bit") && scenario.cluster.ranks > 1 && job.checkpoints &&
+      asks_for_reentry(train).value_or(false)) {
+    train.fail("gradient_checkpointing_kwargs",
+               "Axolotl refuses reentrant checkpoints for rl with qlora on several devices");
   }
   refuse_for_losses(sources, scenario);
   if (job.fsdp()) refuse_for_fsdp(sources, scenario);

@@ -82,7 +82,7 @@ Sources with_fsdp_in_launcher(Sources sources) {
 
 Sources with_fsdp_in_config(Sources sources) {
   const Json launchers = sources.accelerate.value().root().at(kSection);
-  const int version = launchers.at("fsdp_version");
+  const int version = launchers.value("fsdp_version", 1);
   const bool is_modern = since(sources, {0, 12});
   Json section = Json::object();
   for (const auto& [key, value] : launchers.items()) {
@@ -119,7 +119,9 @@ void apply_own_fsdp(const Sources& sources, Scenario& scenario) {
   if (fsdp.version == 1) return;
   read_mesh(sources, fsdp);
   if (!since(sources, {0, 10})) return;
-  scenario.stack.behaviour.fsdp2_widens = Fsdp2Widens::nothing;
+  Behaviour& behaviour = scenario.stack.behaviour;
+  behaviour.fsdp2_widens = Fsdp2Widens::nothing;
+  behaviour.fsdp2_wraps_ends = behaviour.fsdp2_widens_on_first_rank = false;
   // It checkpoints each layer, around whatever accelerate has checkpointed by then.
   if (fsdp.checkpoints == Fsdp::Checkpoints::parts_of_layers) fsdp.checkpoints = Fsdp::Checkpoints::layers_and_parts;
   fsdp.wraps_adapters = !since(sources, {0, 21});

@@ -57,6 +57,7 @@ void apply_lengths(Sources sources, Scenario& scenario) {
                                                                  : nullptr;
   sources.train = schedule_arguments(sources);
   apply_dataset(sources, {.shuffles = !train.flag("curriculum_sampling"), .streaming_key = streaming}, scenario);
+  if (!train.has("seed")) scenario.schedule.hides_order = "a config without seed";  // It shuffles anew in each run.
   for (const char* key : {"sample_packing", "balance_labels"}) {
     if (train.flag(key)) scenario.schedule.hides_order = key;
   }
