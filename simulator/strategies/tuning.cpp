@@ -196,7 +196,8 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
   for (Module* module : model.modules()) {
     if (copied.contains(module)) module->copy_parameters();
   }
-  for (Linear* layer : adapted) add_lora(*layer, job.lora, job.recipe.adapters_drop_out);
+  const bool are_units = job.fsdp() && job.fsdp()->wraps_adapters && job.recipe.widens_adapters;
+  for (Linear* layer : adapted) add_lora(*layer, job.lora, job.recipe.adapters_drop_out, are_units);
   add_parameter_lora(model, adapted_parameters(job, model.spec(), runtime().behaviour));
   if (job.megatron()) add_megatron_adapters(model, job);
   use_lora_kernels(model, job.lora);
