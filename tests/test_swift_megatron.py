@@ -212,7 +212,7 @@ def plan(memplan, flags, *options, devices):
     script = memplan.folder / "planned" / "launch.sh"
     again = memplan.json("check", "--device", "rtx-4090", *options, script)
     assert (again["verdict"], again["job"]["max_length"]) == ("fits", TOKENS)
-    assert f"NPROC_PER_NODE={devices}" in script.read_text()
+    assert f"NPROC_PER_NODE='{devices}'" in script.read_text()
     return command_of(script), yaml.safe_load((script.parent / "train.yaml").read_text())
 
 
