@@ -18,19 +18,21 @@ from validation.launch_script import command_of
 CASES = read_cases(ROOT / "validation" / "published-swift-megatron.jsonl")
 MEASURED = [case for case in CASES if "used_gib" in case]
 GIB = 2**30
-# A model, its devices and its flags, for the plans. Each needs another layout, and the last two need more than that.
+# For the plans: a model, which is cut to four layers, its number of cards of 24 GiB, and its flags.
 PLANNED = [
     ("Qwen2.5-7B", 4, "--max_length 8192 --packing true"),
-    ("Qwen2.5-7B", 8, "--max_length 131072 --global_batch_size 8 --packing true"),
-    ("Qwen3-32B", 16, "--max_length 4096 --global_batch_size 64"),
-    ("Llama-3.1-70B", 4, "--max_length 4096 --tuner_type lora --target_modules linear_qkv linear_proj"),
+    ("Qwen2.5-0.5B", 4, "--max_length 32768 --global_batch_size 4 --packing true"),
+    ("Qwen3-32B", 4, "--max_length 2048 --global_batch_size 8"),
+    ("Llama-3.1-70B", 2, "--max_length 16384 --tuner_type lora --target_modules linear_qkv linear_proj"),
     ("Qwen3-30B-A3B", 2, "--max_length 4096 --tuner_type lora --micro_batch_size 8"),
-    ("Qwen1.5-MoE-A2.7B", 8, "--max_length 8192 --micro_batch_size 2 --padding_free false"),
-    ("Qwen2.5-VL-7B", 4, "--max_length 4096 --freeze_vit false --max_pixels 1003520"),
-    ("Qwen3-14B", 8, "--max_length 16384 --use_precision_aware_optimizer true --exp_avg_dtype bf16"),
-    ("Qwen2.5-14B", 2, "--max_length 2048"),
-    ("Qwen2.5-7B", 1, "--max_length 65536 --tuner_type lora"),
+    ("Qwen1.5-MoE-A2.7B", 4, "--max_length 2048 --micro_batch_size 2 --padding_free false"),
+    ("Qwen2.5-VL-3B", 2, "--max_length 2048 --freeze_vit false --max_pixels 1003520 --global_batch_size 2"),
+    ("Qwen3-14B", 4, "--max_length 2048 --use_precision_aware_optimizer true --exp_avg_dtype bf16"),
+    ("Qwen2.5-7B", 1, "--max_length 2048"),
+    ("Qwen2.5-7B", 1, "--max_length 32768 --tuner_type lora"),
 ]
+# ms-swift tells a model's type and template from its folder's name.
+HUB_NAMES = {"Llama-3.1-70B": "Meta-Llama-3.1-70B", "Qwen2.5-VL-3B": "Qwen2.5-VL-3B-Instruct"}
 
 
 def run_memplan(*arguments: Any) -> dict[str, Any]:
@@ -73,10 +75,12 @@ def make_table() -> str:
 
 def write_plan(model: str, devices: int, flags: str, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the command that its script starts, and memplan's reading of that script."""
-    weights = folder / model  # ms-swift tells the template from this name.
+    weights = folder / HUB_NAMES.get(model, model)
     weights.mkdir(parents=True)
-    (weights / "config.json").write_text(json.dumps(model_config({"model": model})))
-    machine = ["--json", "--device", "a100-80gb", "--devices", devices]
+    (weights / "config.json").write_text(
+        json.dumps(model_config({"model": model, "dimensions": {"num_hidden_layers": 4}}))
+    )
+    machine = ["--json", "--device", "rtx-4090", "--devices", devices]
     job = ["megatron", "sft", "--model", weights, "--dataset", "demo", "--num_train_epochs", 1, *flags.split()]
     run_memplan("plan", *machine, "--out", folder / "plan", "--", *job)
     script = folder / "plan" / "launch.sh"
