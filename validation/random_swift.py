@@ -96,6 +96,11 @@ def draw_back_end(draw: random.Random, case: Case) -> None:
         train["deepspeed"] = draw.choice([name for name in STOCK_DEEPSPEED if not (is_quantized and "3" in name)])
     if train.get("deepspeed", "").startswith("zero3") or (case["deepspeed"] or {}).get("stage") == 3:
         train.pop("modules_to_save", None)  # ZeRO-3 confuses the copies' hooks with their wrappers'.
+    if "full" not in train.values() and case["stack"]["ms-swift"] >= "4":
+        # This DeepSpeed offloads parameters only if all have one dtype, and adapters are fp32.
+        (case["deepspeed"] or {}).pop("offload_param", None)
+        if train.get("deepspeed") == "zero3_offload":
+            train["deepspeed"] = "zero3"
     if kind == "fsdp" and case["command"] != "rlhf" and not is_quantized and "modules_to_save" not in train:
         own = {"fsdp_version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "cpu_ram_efficient_loading": True}
         own |= {"reshard_after_forward": draw.random() < 0.75, "activation_checkpointing": draw.random() < 0.5}
