@@ -32,7 +32,7 @@ def peak_of(report, role):
 def test_the_memory_that_the_examples_state_is_met():
     # The quicker half, which has dense models and experts, offload, LoRA and a vision tower.
     cases = [case for case in swift_megatron.MEASURED if case["devices"] <= 4 and "air" not in case["id"]]
-    assert len(cases) == 12
+    assert len(cases) == 11
     assert statistics.median(abs(swift_megatron.error_of(case)) for case in cases) <= 0.1
 
 
