@@ -189,7 +189,7 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
     scenario.hazards.push_back({"zero3_cut_cross_entropy",
                                 "some versions of Cut Cross-Entropy fail in the first backward pass under ZeRO-3; "
                                 "Liger's fused loss and FSDP 2 do not",
-                                Severity::doubt});
+                                since(sources, {0, 20}) ? Severity::tight : Severity::crash});
   }
   if (Fields(sources.train).flag("use_kernels") && scenario.model.experts()) {
     scenario.hazards.push_back(
