@@ -115,6 +115,7 @@ struct MaskSpec {
   Count window = 0;             // of the sliding layers
   Count declared_window = 0;    // Some configs name one even where it is switched off.
   bool builds_full = true;      // Most models do, even if every layer slides.
+  bool builds_sliding = false;  // With stacked experts it makes that one too, even if no layer slides.
   bool is_always_made = false;  // SDPA's causal shortcut is then never taken.
 };
 

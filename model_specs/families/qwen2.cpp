@@ -42,6 +42,7 @@ ModelSpec qwen2(const Fields& config) { return with_biases(config, true); }
 ModelSpec qwen2_moe(const Fields& config) {
   ModelSpec model = with_biases(config, config.flag("qkv_bias", true));
   add_qwen_experts(config, "Qwen2MoeSparseMoeBlock", model);
+  model.masks.builds_sliding = true;
   return model;
 }
 

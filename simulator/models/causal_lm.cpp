@@ -127,7 +127,9 @@ CausalLm::Masks CausalLm::make_masks(const Batch& batch, DType dtype) const {
     return {mask, mask};
   }
   const bool slides = std::ranges::any_of(spec_.layers, [](const LayerSpec& layer) { return layer.window() > 0; });
-  return {spec_.masks.builds_full ? mask_for(0) : Tensor(), slides ? mask_for(spec_.masks.window) : Tensor()};
+  const bool makes_unused = spec_.masks.builds_sliding && behaviour.experts != ExpertsAre::looped_over_modules;
+  return {spec_.masks.builds_full ? mask_for(0) : Tensor(),
+          slides || makes_unused ? mask_for(slides ? spec_.masks.window : 1) : Tensor()};
 }
 
 RotaryTables CausalLm::shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings) const {

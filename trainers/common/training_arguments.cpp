@@ -70,6 +70,8 @@ void read_loop(const Sources& sources, Job& job) {
   if (train.is_active("use_cache")) {
     train.fail("use_cache", "a KV cache in training is not modelled");
   }
+  // Any other strategy varies the size of a micro-batch.
+  train.choice("train_sampling_strategy", {"random", "sequential", "group_by_length"});
   job.adds_embedding_noise = train.has("neftune_noise_alpha");
   job.optimizer = read_optimizer(train, sources.stack.behaviour);
   // trainer_optimizer.py, _get_sgd. No other optimizer that is modelled gets these arguments.
