@@ -146,6 +146,15 @@ def test_jobs_that_are_known_to_crash_get_a_warning(memplan):
     ("arguments", "cause"),
     [
         (["per_device_train_batch_size=1", "--", "trl", "kto"], "2 or more"),
+        (
+            [
+                "use_peft=true",
+                "precompute_ref_log_probs=true",
+                "deepspeed={zero_optimization: {stage: 2}, bf16: {enabled: auto}}",
+                *OLDER,
+            ],
+            "moved it",
+        ),
         (["use_peft=true", "--", "trl", "reward"], "needs SEQ_CLS"),
         (["use_liger_kernel=true", "--", "trl", "reward"], "forward pass"),
         (["--stack", "trl=0.23.1", "--", "trl", "reward"], "has no `trl reward`"),

@@ -124,7 +124,8 @@ def draw_methods(draw: random.Random, case: Case) -> dict[str, Any]:
         train |= draw.choice([{}, {}, {}, {"packing": True}, {"packing": True}, wrapped])
         if not train and not since(case, 1, 0) and draw.random() < 0.3:
             train["padding_free"] = True
-    if case["command"] in ("dpo", "kto") and not is_sharded and draw.random() < 0.2:
+    stays_on_host = case["deepspeed"] and not since(case, 1, 21)  # Older releases then score with a model on the host.
+    if case["command"] in ("dpo", "kto") and not is_sharded and not stays_on_host and draw.random() < 0.2:
         train["precompute_ref_log_probs"] = True
     if case["command"] == "kto" and not since(case, 0, 27):
         train["max_prompt_length"] = 1  # An answer is cut to what the longest prompt would leave.

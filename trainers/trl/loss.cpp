@@ -100,6 +100,10 @@ Loss preference_loss(const Sources& sources, const Job& job) {
   if (loss.tiles) loss.tiles = tiles_of(sources);
   if (!train.flag("precompute_ref_log_probs")) return loss;
   if (job.zero_stage() == 3 || job.fsdp()) train.fail("precompute_ref_log_probs", "not modelled under ZeRO-3 or FSDP");
+  if (job.deepspeed() && job.reference != Reference::copy && !Release(sources).since({1, 9})) {
+    train.fail("precompute_ref_log_probs",
+               "before 1.9, TRL runs the model before DeepSpeed has moved it to the device, which fails; leave it out");
+  }
   loss.precomputed_batch =
       train.count("precompute_ref_batch_size", std::max(job.batch, job.eval_batch.value_or(1)), {1, kLargestBatch});
   return loss;
