@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.jobs import H200, write_model
+from tests.jobs import H200, message_of, write_model
 from tests.test_diagnose import FILLED, diagnose
 
 
@@ -86,8 +86,11 @@ def test_the_lengths_writer_gets_a_scripts_settings(memplan):
     assert read["settings"] == {"model": "a", "dataset": ["b", "c"], "max_length": 64}
 
 
-def test_lengths_without_the_dropped_samples_are_refused_under_a_larger_cutoff(memplan):
+def test_lengths_without_the_dropped_samples_are_set_aside_under_a_larger_cutoff(memplan):
     memplan.write("lengths.txt", "10\n20\n" * 20 + "# longer rows were dropped: 64\n")
     job = ["check", *H200, "--lengths", "lengths.txt", "--", "swift", "sft", "--model", write_model(memplan)]
     assert memplan.json(*job, "--max_length", 64)["dataset"]["samples"] == 40
-    assert "more than 64 tokens" in memplan.error(*job, "--max_length", 65)
+    larger = memplan.json(*job, "--max_length", 512)
+    assert "more than 64 tokens" in message_of(larger, "lengths_cut")
+    assert larger["peak"] == memplan.json(*job[:3], *job[5:], "--max_length", 512)["peak"]
+    assert memplan.json("plan", "--goal", "length", *job[1:], "--max_length", 64)["plans"]

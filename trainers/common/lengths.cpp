@@ -23,8 +23,12 @@ void apply_dataset(const Sources& sources, const OwnSampling& sampling, Scenario
   const Job& job = scenario.job;
   if (job.is<Chat>()) throw InputError("--lengths: a chat has no dataset; use --tokens");
   if (data.dropped_above > 0 && data.dropped_above < job.cutoff && !job.packs) {
-    throw InputError(fmt::format("{}: it lacks the samples of more than {} tokens, which this {} keeps; write it again",
-                                 data.source, data.dropped_above, scenario.key_of(Setting::cutoff)));
+    scenario.warnings.push_back(
+        {"lengths_cut",
+         fmt::format("{} lacks the samples of more than {} tokens, so every sample is taken to fill {}; write it again",
+                     data.source, data.dropped_above, scenario.key_of(Setting::cutoff))});
+    scenario.data.reset();
+    return;
   }
   scenario.schedule = read_schedule(sources, sampling);
   if (job.megatron() || job.ranks_per_batch() > 1) scenario.schedule.hides_order = "model parallelism";

@@ -217,8 +217,8 @@ std::optional<Success> ShellInterpreter::run_builtin(const std::string& name, Wo
     return Success(false);
   } else if (name == "getopts" || name == "mapfile" || name == "readarray" ||
              (name == "printf" && arguments.size() > 1 && arguments[0] == "-v")) {
-    const std::string& target =
-        name.starts_with('g') || name == "printf" ? arguments[std::min<std::size_t>(1, arguments.size() - 1)] : last;
+    const bool is_second = (name == "getopts" || name == "printf") && arguments.size() > 1;
+    const std::string& target = is_second ? arguments[1] : last;
     assign(target, unknown('$' + target));
     return Success();
   } else if (!jump(name, arguments) && !is_among(name, ": true trap ulimit umask shopt wait disown popd")) {

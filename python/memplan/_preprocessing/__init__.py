@@ -62,7 +62,7 @@ def datasets_given_to_trainer(start: Callable[[], object]) -> tuple[Any, Any]:
     import torch
     import transformers
 
-    def build(kind: Any, path: str, *_: object, **options: Any) -> Any:
+    def build(kind: Any, /, path: str, *_: object, **options: Any) -> Any:
         with torch.device("meta"):
             return kind(options.get("config") or transformers.AutoConfig.from_pretrained(path))
 
