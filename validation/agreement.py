@@ -19,7 +19,7 @@ from validation.compare import MEMPLAN, options_for
 from validation.random_fsdp import draw_fsdp_job
 from validation.random_jobs import draw_job
 from validation.random_models import DENSE, draw_dense_dimensions, has_experts
-from validation.random_trl import OLDER_TRANSFORMERS, draw_trl_job
+from validation.random_trl import draw_trl_job
 
 GIB = 2**30
 SHORTER_FROM_SHARES = (0.97, 0.9, 0.75, 0.75, 0)  # of max_tokens: where each shorter length is drawn from
@@ -91,8 +91,6 @@ def draw_case(seed: int, number: int) -> Case:
     draw = random.Random(f"agreement-{seed}-{number}")
     case = KINDS[number % len(KINDS)](seed, number)
     case.setdefault("stack", STACK)
-    if is_trl(case) and case["command"] == "dpo":  # It starts only on this release.
-        case["stack"] = case["stack"] | {"transformers": OLDER_TRANSFORMERS}
     train = case["train"]
     needs_cuda = train.get("quantization_bit") or train.get("use_unsloth_gc") or train.get("optim") == "adamw_8bit"
     case.setdefault("device", draw.choice(["a100-80gb", "l40s", *([] if needs_cuda else ["ascend-910b1"])]))

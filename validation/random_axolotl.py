@@ -150,6 +150,10 @@ def draw_axolotl_job(seed: int, number: int) -> Case:
     train |= draw.choice(objectives) if draw.random() < 0.25 else draw_kernels(draw)
     case["train"] = train | draw_checkpointing(draw, case["stack"] == newest)
     case["train"] |= draw_batches(draw, case)
+    reenters = case["train"].get("gradient_checkpointing_kwargs", {}).get("use_reentrant")
+    if not reenters and case["train"].keys().isdisjoint({"adapter", "rl", "reward_model"}) and draw.random() < 0.25:
+        names = ["^lm_head.weight$", "^model.embed_tokens.weight$[:100]", "model.layers.[1-9]+.self_attn"]
+        case["train"] |= {} if "num_experts" in dimensions else {"unfrozen_parameters": names}
     draw_back_end(draw, case)
     steer_round_crashes(case, case["stack"] == newest)
     return case

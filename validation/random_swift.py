@@ -45,10 +45,15 @@ def draw_tuning(draw: random.Random, config: dict[str, Any], key: str) -> dict[s
             "freeze_aligner": [None, False],
             "freeze_llm": [None],
         }
-        return {key: "full"} | some_of(draw, parts if sees_images else {})
+        names: dict[str, list[Any]] = {
+            "freeze_parameters": [None, None, None, ["model.embed_tokens", "model.layers.0."]],
+            "freeze_parameters_regex": [None, None, None, "mlp"],
+            "trainable_parameters_regex": [None, r"layers\.1\."],
+        }
+        return {key: "full"} | some_of(draw, parts if sees_images else names if config["model_type"] in DENSE else {})
     train = some_of(draw, {key: [None, "lora"], "lora_rank": [None, 16, 64, 256], "lora_dropout": [None, None, 0.0]})
     if sees_images:
-        return train | some_of(draw, {"freeze_vit": [None, None, False]})
+        return train | some_of(draw, {"freeze_vit": [None, None, False]}) | draw.choice([{}, {}, {key: "lora_llm"}])
     if config["model_type"] in DENSE:
         train |= some_of(
             draw,
@@ -86,6 +91,10 @@ def draw_kernels(draw: random.Random, case: Case, config: dict[str, Any]) -> dic
     return train
 
 
+def uses_zero3(case: Case) -> bool:
+    return bool(case["train"].get("deepspeed", "").startswith("zero3") or (case["deepspeed"] or {}).get("stage") == 3)
+
+
 def draw_back_end(draw: random.Random, case: Case) -> None:
     train = case["train"]
     is_quantized = "quant_bits" in train
@@ -94,14 +103,15 @@ def draw_back_end(draw: random.Random, case: Case) -> None:
     case["deepspeed"] = draw_deepspeed(draw) if kind == "own" and not is_quantized else None
     if kind == "stock":
         train["deepspeed"] = draw.choice([name for name in STOCK_DEEPSPEED if not (is_quantized and "3" in name)])
-    if train.get("deepspeed", "").startswith("zero3") or (case["deepspeed"] or {}).get("stage") == 3:
+    if uses_zero3(case):
         train.pop("modules_to_save", None)  # ZeRO-3 confuses the copies' hooks with their wrappers'.
     if "full" not in train.values() and case["stack"]["ms-swift"] >= "4":
         # This DeepSpeed offloads parameters only if all have one dtype, and adapters are fp32.
         (case["deepspeed"] or {}).pop("offload_param", None)
         if train.get("deepspeed") == "zero3_offload":
             train["deepspeed"] = "zero3"
-    if kind == "fsdp" and case["command"] != "rlhf" and not is_quantized and "modules_to_save" not in train:
+    trains_whole_modules = "modules_to_save" in train or "lora_llm" in train.values()
+    if kind == "fsdp" and case["command"] != "rlhf" and not is_quantized and not trains_whole_modules:
         own = {"fsdp_version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "cpu_ram_efficient_loading": True}
         own |= {"reshard_after_forward": draw.random() < 0.75, "activation_checkpointing": draw.random() < 0.5}
         has_stock = case["stack"]["ms-swift"] >= "4"
@@ -153,6 +163,9 @@ def draw_swift_job(seed: int, number: int) -> Case:
     elif is_plain and case["devices"] > 1 and "use_logits_to_keep" not in train and draw.random() < 0.4:
         train["sequence_parallel_size"] = 2  # These models have an even number of key-value heads, so it is Ulysses.
         train |= draw.choice([{}, {"model_kwargs": {"celoss_parallel_size": 256}}])
+    if (objective == "rm" or "num_labels" in train) and uses_zero3(case) and not is_newest:
+        train["train_type"] = "full"  # This ZeRO-3 fails on the adapter's copy of the head.
+        train.pop("quant_method", None)
     if objective == "dpo" and case["devices"] > 1 and train.pop("packing", None):
         train["padding_free"] = True  # With packing its metrics are pickled, which a hollow tensor cannot be.
     if not train.keys().isdisjoint(OWN_LOSSES) and "split_dataset_ratio" in train:

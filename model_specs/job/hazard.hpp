@@ -7,6 +7,9 @@ namespace memplan {
 // The best verdict that a job with the hazard can get. With `doubt`, it rests on a version that is only a guess.
 enum class Severity { doubt, tight, crash };
 
+inline constexpr const char* kLoadsAhead = "quantized_loading_peak";
+inline constexpr const char* kSerialLoading = "HF_DEACTIVATE_ASYNC_LOAD";  // the variable that mends it
+
 // A way in which a job fails, or needs more than is simulated, although its tensors fit. No plan adds one.
 struct Hazard {
   std::string id;  // of its warning

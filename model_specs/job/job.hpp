@@ -70,12 +70,19 @@ struct Lora {
   LoraKernels kernels;
   bool passes_all_linear = false;       // Without `targets`, PEFT gets its own shorthand, and not a list of the layers.
   std::vector<std::string> parameters;  // ends of the names of bare weights that are adapted too
+  bool trains_tower_whole = false;      // It and its projector then get no adapters.
 };
 
 struct Freeze {
   Count layers = 0;  // the last so many; the first, if negative
   std::vector<std::string> modules;
   std::vector<std::string> extra_modules;
+};
+
+// Freezes, or lets train, each parameter in whose name a regular expression is found.
+struct NamedChoice {
+  std::string pattern;
+  bool trains = false;
 };
 
 // Of a vision-language model.
@@ -97,6 +104,7 @@ struct Job {
   std::optional<Lora> merged_adapter;  // as the model loads
   Freeze freeze;
   FrozenParts frozen;
+  std::vector<NamedChoice> choices;  // in full tuning; the last that applies to a parameter holds
   Reference reference = Reference::none;
 
   std::optional<DType> half_precision;  // of mixed precision

@@ -101,6 +101,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .trainer_passes_strategy_as_resharding = since("transformers", {5, 4}),
       .trainer_defaults_to_fsdp2 = fifth(10),
       .int8_weights_arrive_twice = since("transformers", {5}),
+      .loads_ahead_of_quantizing = since("transformers", {5}) && !since("transformers", {5, 4}),
       .fsdp_unloads_quantized = !since("transformers", {5}),
       .layers_checkpoint_themselves = since("transformers", family.layers_checkpoint_themselves_since),
       .checkpoints_inside_hooks = fifth(23),

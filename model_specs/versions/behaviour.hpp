@@ -168,6 +168,9 @@ struct Behaviour {
   // A weight is read to the device, and goes to the host and back to be made 8-bit (integrations/bitsandbytes.py,
   // Bnb8bitQuantize.convert).
   bool int8_weights_arrive_twice = true;
+  // Threads read weights to the device while the first are still being quantized (core_model_loading.py,
+  // convert_and_load_state_dict_in_model).
+  bool loads_ahead_of_quantizing = false;
   // Under FSDP, the loader moves each weight back to the host once it is quantized (modeling_utils.py,
   // _load_state_dict_into_meta_model).
   bool fsdp_unloads_quantized = false;

@@ -25,6 +25,16 @@ bool has_loose_experts(const Scenario& scenario) {
                          behaviour.experts == ExpertsAre::looped_over_modules);
 }
 
+// How far the loader gets ahead depends on the disk. At worst all of the 16-bit weights arrive first.
+bool may_fill_device_as_it_loads(const Scenario& scenario) {
+  if (!scenario.stack.behaviour.loads_ahead_of_quantizing || !scenario.model.quantization.is_bitsandbytes())
+    return false;
+  Recording unused;
+  const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
+  const Bytes whole = TunedModel(scenario).counts().total * size_of(scenario.model.dtype);
+  return whole > scenario.cluster.capacity() - scenario.cluster.margin;
+}
+
 }  // namespace
 
 Count largest_partition(const Scenario& scenario) {
@@ -80,6 +90,13 @@ std::vector<Hazard> hazards_of(const Scenario& scenario) {
     hazards.push_back(
         {"flash_attention_crashes",
          "FlashAttention-2 stops with an AttributeError on transformers 5.6.0; use an earlier release, or SDPA"});
+  }
+  if (may_fill_device_as_it_loads(scenario)) {
+    hazards.push_back({kLoadsAhead,
+                       fmt::format("transformers 5.0 to 5.3 may put the weights on the device faster than it quantizes "
+                                   "them, and they do not fit unquantized; set {}=1, or use 5.4 or later",
+                                   kSerialLoading),
+                       Severity::tight});
   }
   if (has_loose_experts(scenario)) {
     hazards.push_back(

@@ -34,7 +34,9 @@ Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
   } else if (shape.joined == 0) {
     batch.attention_mask = ids("attention_mask");
   }
-  batch.labels = ids("labels");
+  // A single row loses each token without a label. Several lose only their first columns, and so at worst none.
+  const Count labelled = shape.samples == 1 ? std::max<Count>(shape.length - shape.unlabelled, 1) : shape.length;
+  batch.labels = empty("labels", {shape.samples, labelled}, DType::int64);
   batch.selects_states = scenario.job.recipe.selects_states;
   if (shape.has_position_ids) {
     const Count axes = model.vision ? 4 : 1;  // the place in the text, and a patch's time, height and width

@@ -81,6 +81,11 @@ BatchShape collate(const Scenario& scenario, Count samples, Count tokens) {
   const Count added = scenario.model.vision ? add_pictures(scenario.media, *scenario.model.vision, tokens, batch) : 0;
   batch.length = round_up(tokens + added, multiple_of_samples(job));
   batch.padding = batch.samples * (batch.length - tokens);
+  // Unless the user describes the batch, a sample of text alone may be as long as one with pictures.
+  if (scenario.tokens && scenario.model.vision && job.recipe.selects_states && scenario.media.images.count > 0 &&
+      !scenario.media.fills_sample) {
+    batch.unlabelled = batch.images.count * tokens_of_each(batch.images, *scenario.model.vision);
+  }
   return with_packing(batch, scenario);
 }
 
@@ -90,6 +95,7 @@ BatchShape smallest_batch(const Scenario& scenario) {
 
 BatchShape collate_ragged(const Scenario& scenario, Count samples, Count tokens) {
   BatchShape batch = collate(scenario, samples, tokens);
+  batch.unlabelled = 0;
   if (!scenario.job.packs && !scenario.job.is_padding_free && tokens > 1 &&
       (scenario.job.recipe.padding_multiple > 1 || samples > 1))
     batch.padding = 1;

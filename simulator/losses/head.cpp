@@ -24,7 +24,8 @@ Tensor megatron_loss(const CausalLm& model, const Batch& batch, const Tensor& hi
 
 Tensor kept_states(const Batch& batch, const Tensor& hidden) {
   if (!batch.selects_states) return hidden;
-  return gather_rows(hidden, empty("nonzero", Shape{hidden.size(0)}, DType::int64));
+  const Tensor kept = batch.shape.unlabelled > 0 ? slice(hidden, 1, batch.labels.size(1)) : hidden;
+  return gather_rows(kept, empty("nonzero", Shape{hidden.size(0)}, DType::int64));
 }
 
 // Gives the loss, if one is wanted.

@@ -14,6 +14,7 @@ struct BatchShape {
   bool has_square_mask = false;  // made by the collator, to keep packed samples apart
   Pictures images;               // of all samples
   Pictures frames;
+  Count unlabelled = 0;  // tokens that are known to have no label, in all samples together
   // These two are set in the batch that the model gets, whose samples and length are then those of its own rows.
   Count joined = 0;  // the samples in the one row of a padding-free batch
   SequenceParallel split;

@@ -229,7 +229,8 @@ Tensor logsumexp(Operand input) {
 Tensor gather(Operand input) {
   const Tensor x = input.take();
   Tensor y = empty("gather", x.shape().with(-1, 1), x.dtype());
-  on_backward(y, {x}, {x}, [](const Node& node, const Tensor& grad) {
+  const Tensor labels = without_data(y.shape(), DType::int64);  // a view of the batch's
+  on_backward(y, {x}, {x, labels}, [](const Node& node, const Tensor& grad) {
     return Gradients{empty("gather_backward", node.inputs[0]->output_shape, grad.dtype())};
   });
   return y;

@@ -21,6 +21,7 @@ std::vector<Tensor> parts_of(const Tensor& x, Count count, LayoutOf layout_of) {
   std::vector<Tensor> parts;
   for (Count i = 0; i < count; ++i) {
     parts.push_back(x.alias(layout_of(i)));
+    parts.back().impl()->is_offset = i > 0;
     on_backward(parts.back(), {joint}, {}, [arrived](const Node& node, const Tensor& grad) {
       arrived->push_back(grad);
       return Gradients{without_data(node.inputs[0]->output_shape, grad.dtype())};

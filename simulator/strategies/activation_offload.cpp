@@ -72,7 +72,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
     if (tensor.bytes() < kSmallest || tensor.place() != Place::device) return true;
     if (tensor.impl()->parameter >= 0) return spares_weights_ || tensor.shape().rank() < 2;
     const auto is_same = [&](const auto& entry) {
-      return entry.second.impl()->storage.get() == tensor.impl()->storage.get();
+      return entry.second.impl()->storage.get() == tensor.impl()->storage.get() && !tensor.impl()->is_offset;
     };
     if (config_.keeps_repeated && tensor.has_data() && std::ranges::any_of(recent_, is_same)) return true;
     // Which addresses come again is up to the allocator. At worst, each that is free does.
@@ -83,11 +83,12 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
 
   void send_off(Node& node, std::size_t slot) {
     Tensor tensor = std::exchange(node.saved[slot], {});
-    if (config_.compacts_views && !tensor.layout().is_dense()) tensor = empty_like("clone", tensor);
+    const bool is_view = !tensor.layout().is_dense() || tensor.impl()->is_offset;
     while (!recent_.empty() && recent_.begin()->first <= last_id_ - kMostRecent) {
       recent_.erase(recent_.begin());
       if (config_.remembers_addresses && running_.empty()) ++free_addresses_;
     }
+    if (config_.compacts_views && is_view) tensor = empty_like("clone", tensor);
     const Tensor on_host = empty("offloaded", tensor.shape(), tensor.dtype(), Place::pinned);
     transfer(on_host.bytes(), Place::pinned);
     const Layout layout = tensor.layout().is_dense() ? tensor.layout() : on_host.layout();

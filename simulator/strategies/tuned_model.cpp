@@ -107,6 +107,7 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
   all_ = model_.parameters();
   std::ranges::copy_if(all_, std::back_inserter(trainable_), &Parameter::is_trainable);
   if (trainable_.empty() && job.tuning != Tuning::none && spec.share.has_embedding && spec.share.has_head) {
+    if (!job.choices.empty()) throw SettingError(Setting::trained_modules, "this leaves nothing to train");
     throw SettingError(job.frozen.language_model ? Setting::frozen_language_model : Setting::trained_layers,
                        "leaves nothing to train; name a layer or more");
   }

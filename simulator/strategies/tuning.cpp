@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cctype>
-#include <regex>
 #include <set>
 
 #include "simulator/strategies/lora.hpp"
 #include "simulator/strategies/lora_kernels.hpp"
 #include "simulator/strategies/megatron/adapters.hpp"
+#include "simulator/strategies/name_pattern.hpp"
 #include "simulator/strategies/parameter_lora.hpp"
 #include "support/text.hpp"
 
@@ -63,6 +63,7 @@ void check_freeze_names(const CausalLm& model, const Freeze& freeze) {
 
 // Each parameter whose name contains one of these trains, so `norm` takes in every norm.
 Names trained_names(const CausalLm& model, const Job& job) {
+  if (job.lora.trains_tower_whole) return frozen_names(model.spec(), FrozenParts());
   if (job.tuning != Tuning::freeze) return job.tuning == Tuning::full ? Names{""} : Names();
   const Freeze& freeze = job.freeze;
   check_freeze_names(model, freeze);
@@ -77,8 +78,10 @@ Names trained_names(const CausalLm& model, const Job& job) {
   return parts;
 }
 
+FrozenParts parts_without_adapters(const Job& job) { return job.lora.trains_tower_whole ? FrozenParts() : job.frozen; }
+
 Names linear_names(const CausalLm& model, const Job& job) {
-  const Names passed_over = frozen_names(model.spec(), {.tower = job.frozen.tower, .projector = true});
+  const Names passed_over = frozen_names(model.spec(), {.tower = parts_without_adapters(job).tower, .projector = true});
   std::set<std::string> names;
   for (const Linear* layer : model.all<Linear>()) {
     if (layer != model.lm_head && !mentions_any(layer->name(), passed_over)) names.insert(last_part(layer->name()));
@@ -108,18 +111,21 @@ std::set<Module*> copied_modules(const CausalLm& model, const Lora& lora) {
 }
 
 // PEFT's tuners/tuners_utils.py, check_target_module_exists, matches a pattern against whole names.
-Names names_that_match(const CausalLm& model, const std::string& pattern) try {
-  constexpr std::size_t kLongestPattern = 1000;
-  if (pattern.size() > kLongestPattern) throw SettingError(Setting::lora_targets, "past the limit of 1,000 characters");
-  const std::regex expression(pattern);
+Names names_that_match(const CausalLm& model, const std::string& text) {
+  const NamePattern pattern(text, Setting::lora_targets);
   Names names;
   for (const Module* module : model.modules()) {
-    if (std::regex_match(module->name(), expression)) names.push_back(module->name());
+    if (pattern.matches(module->name())) names.push_back(module->name());
   }
   if (names.empty()) throw SettingError(Setting::lora_targets, "this pattern matches no module's whole name");
   return names;
-} catch (const std::regex_error&) {
-  throw SettingError(Setting::lora_targets, "not a regular expression that memplan reads; list the modules instead");
+}
+
+void apply_choice(const CausalLm& model, const NamedChoice& choice) {
+  const NamePattern pattern(choice.pattern, Setting::trained_modules);
+  for (const Parameter* parameter : model.parameters()) {
+    if (pattern.is_found_in(parameter->name)) parameter->tensor.set_requires_grad(choice.trains);
+  }
 }
 
 // A target is the end of a name, or any part of it in a vision-language model.
@@ -135,7 +141,7 @@ std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const
                                                           fmt::join(linear_names(model, job), ", ")));
   };
   const AdaptedParameters parameters = adapted_parameters(job, spec, runtime().behaviour);
-  Names passed_over = frozen_names(spec, job.frozen);
+  Names passed_over = frozen_names(spec, parts_without_adapters(job));
   passed_over.emplace_back("visual.patch_embed");
   std::vector<Linear*> layers;
   for (Module* module : model.modules()) {
@@ -189,6 +195,7 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
     parameter->tensor.set_requires_grad(mentions_any(parameter->name, trained) &&
                                         !mentions_any(parameter->name, frozen));
   }
+  for (const NamedChoice& choice : job.choices) apply_choice(model, choice);
   if (job.tuning != Tuning::lora) return;
   const std::set<Module*> copied = copied_modules(model, job.lora);
   const std::vector<Linear*> adapted =

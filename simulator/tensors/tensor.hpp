@@ -31,7 +31,8 @@ struct TensorImpl : Recycled {
 
   int references = 0;
   DType dtype;
-  bool is_view = false;  // a view keeps its base alive, so autograd never adds into it
+  bool is_view = false;    // a view keeps its base alive, so autograd never adds into it
+  bool is_offset = false;  // It starts inside its storage, as each part of a split but the first does.
   bool requires_grad = false;
   std::uint8_t copies = 1;  // of a parameter in a bundle, and of its gradient
   int parameter = -1;       // its index in the model, if it is one

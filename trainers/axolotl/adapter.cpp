@@ -38,7 +38,8 @@ Lora read_new_adapter(const Fields& train) {
   Lora lora{.rank = train.required_count("lora_r", {1, kLargestRank}),
             .dropout = train.number("lora_dropout", 0, 0, 1),
             .whole_modules = train.list("lora_modules_to_save"),
-            .is_dora = train.flag("peft_use_dora")};
+            .is_dora = train.flag("peft_use_dora"),
+            .parameters = train.list("lora_target_parameters")};
   if (!train.flag("lora_target_linear")) {
     if (!train.is_active(kKey)) train.fail(kKey, "missing; list the modules, or set lora_target_linear: true");
     read_targets(train, kKey, lora);

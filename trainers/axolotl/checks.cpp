@@ -11,7 +11,6 @@
 #include "trainers/axolotl/job.hpp"
 #include "trainers/axolotl/recipe.hpp"
 #include "trainers/common/data.hpp"
-#include "trainers/common/environment.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/training_arguments.hpp"
 
@@ -128,6 +127,19 @@ void refuse_inputs(const Sources& sources) {
   if (train.text("rl") == "kto" && train.count("micro_batch_size", 1) == 1) {
     train.fail("micro_batch_size", "KTO pairs each prompt with another's answer, so it needs 2 or more");
   }
+  if (train.is_active(kUnfrozen) && train.is_active("adapter")) {
+    train.fail(kUnfrozen, "not modelled with an adapter, which it freezes too unless a pattern names it");
+  }
+  if (train.is_active(kUnfrozen) && asks_for_reentry(train).value_or(false)) {
+    train.fail(kUnfrozen, "Axolotl refuses it with use_reentrant: true");
+  }
+  // core/builders/causal.py, get_post_trainer_create_callbacks.
+  const bool has_logger = std::ranges::any_of(std::array{"wandb_project", "use_wandb", "mlflow_experiment_name",
+                                                         "use_mlflow", "comet_project_name", "use_comet"},
+                                              [&](const char* key) { return train.is_active(key); });
+  if (has_logger && train.is_active("eval_table_size")) {
+    train.fail("eval_table_size", "generating the table for the logger is not modelled");
+  }
   if (std::ranges::count(train.list("dpo_loss_type"), "sft") > 0) train.fail("dpo_loss_type", "sft is not modelled");
 }
 
@@ -154,6 +166,7 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
     train.fail("gradient_checkpointing_kwargs",
                "Axolotl refuses reentrant checkpoints for rl with qlora on several devices");
   }
+  if (!job.choices.empty()) refuse_unknown_names(train, kUnfrozen, scenario);
   refuse_for_losses(sources, scenario);
   if (job.fsdp()) refuse_for_fsdp(sources, scenario);
   refuse_for_back_end(train, scenario);
@@ -174,15 +187,6 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
                                             "stops; set lora_qkv_kernel and lora_o_kernel to false",
                                             scenario.model.family->type),
                                 severity});
-  }
-  // Later releases set the variable themselves (loaders/patch_manager.py, _deactivate_hf_async_load).
-  if (scenario.model.quantization.is_bitsandbytes() && scenario.stack.is_at_least("transformers", {5}) &&
-      !since(sources, {0, 16}) && !is_enabled(sources.environment, kSerialLoading)) {
-    scenario.hazards.push_back({kLoadsAhead,
-                                fmt::format("transformers 5 may put most of the 16-bit weights on the device before it "
-                                            "quantizes them; set {}=1, or use Axolotl 0.16 or later",
-                                            kSerialLoading),
-                                Severity::tight});
   }
   // cut_cross_entropy/cce.py, LinearCrossEntropyFunction.backward, releases a head that ZeRO-3 still holds.
   if (scenario.job.zero_stage() == 3 && std::holds_alternative<CutCrossEntropy>(scenario.job.recipe.loss)) {

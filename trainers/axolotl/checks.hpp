@@ -7,8 +7,6 @@ namespace memplan::axolotl {
 
 inline constexpr const char* kRemovedFsdp = "fsdp1_removed";
 inline constexpr const char* kKernelsFail = "lora_kernels_unsupported";
-inline constexpr const char* kLoadsAhead = "quantized_loading_peak";
-inline constexpr const char* kSerialLoading = "HF_DEACTIVATE_ASYNC_LOAD";  // the variable that mends it
 
 // Refuses a plugin, a class of model or a value that is not modelled.
 void refuse_inputs(const Sources& sources);

@@ -13,6 +13,7 @@ namespace memplan::axolotl {
 
 inline constexpr const char* kLigerPlugin = "axolotl.integrations.liger.LigerPlugin";
 inline constexpr const char* kCutPlugin = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin";
+inline constexpr const char* kUnfrozen = "unfrozen_parameters";
 inline constexpr const char* kSavedAdapter = "adapter";  // among the other documents
 
 const KeyTable& train_keys();

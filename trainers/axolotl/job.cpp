@@ -51,8 +51,29 @@ bool reenters(const Sources& sources) {
   const Fields train(sources.train);
   if (const std::optional<bool> asked = asks_for_reentry(train)) return *asked;
   if (train.is_active("rl")) return false;
+  if (train.is_active(kUnfrozen)) return !sources.stack.is_at_least("transformers", {5});  // transformers' own default
   return !since(sources, {0, 21}) ||
          (sources.deepspeed && Fields(*sources.deepspeed).section("zero_optimization").count("stage", 0, {0, 3}) == 3);
+}
+
+// utils/freeze.py, freeze_layers_except and LayerNamePattern. A dot is a dot, unless a plus follows. A range of rows at
+// the end only zeroes the others' gradients.
+std::vector<NamedChoice> read_unfrozen(const Fields& train) {
+  std::vector<NamedChoice> choices = {{.pattern = "^", .trains = false}};
+  for (std::string given : train.list(kUnfrozen)) {
+    const std::size_t range = given.rfind('[');
+    if (given.ends_with(']') && range != std::string::npos &&
+        given.find_first_not_of("0123456789:", range + 1) == given.size() - 1) {
+      given.resize(range);
+    }
+    std::string pattern;
+    for (std::size_t i = 0; i < given.size(); ++i) {
+      if (given[i] == '.' && given[i + 1] != '+') pattern += '\\';
+      pattern += given[i];
+    }
+    choices.push_back({"^(?:" + pattern + ')', true});
+  }
+  return choices;
 }
 
 void read_checkpointing(const Sources& sources, Job& job) {
@@ -205,6 +226,8 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   }
   const bool freezes_pictures = train.flag("freeze_mm_modules");
   job.frozen = {.tower = freezes_pictures, .projector = freezes_pictures};
+  if (train.is_active(kUnfrozen)) job.choices = read_unfrozen(train);
+  if (!job.choices.empty() && freezes_pictures) job.choices.push_back({"visual|vision_tower|multi_modal_projector"});
   // train.py, setup_reference_model.
   if (train.is_active("rl")) job.reference = adapts ? Reference::adapters_off : Reference::copy;
   job.half_precision = read_mixed_precision(sources);

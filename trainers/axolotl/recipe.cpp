@@ -30,7 +30,7 @@ std::vector<Cast> casts_of(const Sources& sources, const Scenario& scenario) {
   const bool is_sharded_qlora = job.fsdp() && train.text("adapter") == "qlora";
   const bool casts_back = uses_cut_cross_entropy(sources) ||
                           (!is_sharded_qlora && (adapts || job.fsdp() || job.attention == Attention::flash));
-  const bool is_thrifty = since(sources, {0, 20});
+  const bool is_thrifty = since(sources, {0, 20}) && (!job.fsdp() || job.fsdp()->version == 2);  // FSDP 1 ended there.
   const bool spares_embeddings = train.flag("embeddings_skip_upcast", is_thrifty && casts_back);
   const bool widens_embeddings =
       !(is_thrifty && casts_back) && !(train.flag("load_in_4bit") && train.flag("embeddings_skip_upcast"));
@@ -169,8 +169,9 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
                        train.flag("experimental_skip_move_to_device", since(sources, {0, 13})),
       .widens_adapters = train.flag("peft_autocast_adapter_dtype", true),
       .casts_before_adapters = casts_of(sources, scenario),
-      // loaders/adapter.py, load_adapter, calls `enable_input_require_grads`.
-      .embeddings_require_gradients = job.tuning == Tuning::lora,
+      // loaders/adapter.py, load_adapter, and train.py, setup_model_and_tokenizer, call `enable_input_require_grads`.
+      .embeddings_require_gradients =
+          job.tuning == Tuning::lora || train.text(kUnfrozen).find("lm_head") != std::string::npos,
       .offers_liger =
           !uses_cut_cross_entropy(sources) && is_language_modelling(job.objective) && since(sources, {0, 5}),
       // loaders/model.py, _set_z3_leaf_modules.

@@ -117,7 +117,7 @@ Scenario read_scenario(const Sources& given) {
   add_own_hazards(sources, scenario);
   warn_of_stacked_experts(scenario);
   scenario.assumed = defaulted(train, job);
-  apply_environment(sources, {kSerialLoading, "AXOLOTL_DO_NOT_TRACK", "DO_NOT_TRACK"}, scenario);
+  apply_environment(sources, {"AXOLOTL_DO_NOT_TRACK", "DO_NOT_TRACK"}, scenario);
   warn_of_assumed_memory(scenario.cluster.device, scenario.warnings);
   return scenario;
 }

@@ -25,6 +25,7 @@ void fill_in(Sources& sources, const char* key, const Json& value) {
 }
 
 void add_adapter(Sources& sources) {
+  sources.train.erase(kUnfrozen);
   fill_in(sources, "adapter", "lora");
   fill_in(sources, "lora_r", 8);
   fill_in(sources, "lora_alpha", 16);
@@ -90,7 +91,6 @@ class Axolotl final : public TransformersTrainer {
       fill_in(sources, "lora_mlp_kernel", true);
       for (const char* key : {"lora_qkv_kernel", "lora_o_kernel"}) sources.train.set(key, false);
     }
-    if (hazard == kLoadsAhead) sources.environment[kSerialLoading] = "1";
     if (settings.adds_liger) add_liger(sources);
     if (settings.sharding && settings.sharding->stage == 3 && sources.deepspeed) name_precision(sources);
     if (settings.batch) sources.train.erase("batch_size");
@@ -147,6 +147,7 @@ class Axolotl final : public TransformersTrainer {
       case Setting::optimizer: return "optimizer";
       case Setting::lora_targets: return "lora_target_modules";
       case Setting::whole_modules: return "lora_modules_to_save";
+      case Setting::trained_modules: return kUnfrozen;
       case Setting::cutoff: return "sequence_len";
       case Setting::packing: return "sample_packing";
       case Setting::micro_batch: return "micro_batch_size";

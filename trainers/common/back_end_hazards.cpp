@@ -161,7 +161,11 @@ bool trains_idle_tower(const Scenario& scenario) {
   const Job& job = scenario.job;
   const Media& media = scenario.media;
   if (!scenario.model.vision || media.images.count + media.frames.count + media.dummy.count > 0) return false;
-  if (job.tuning == Tuning::lora) return !job.frozen.tower && job.lora.targets.empty();
+  const auto names_tower = [](const std::string& pattern) { return pattern.find("vis") != std::string::npos; };
+  if (job.tuning == Tuning::lora) {
+    return !job.frozen.tower && job.lora.targets.empty() && (job.lora.pattern.empty() || names_tower(job.lora.pattern));
+  }
+  if (!job.choices.empty() && std::ranges::none_of(job.choices, names_tower, &NamedChoice::pattern)) return false;
   return job.tuning == Tuning::full && !(job.frozen.tower && job.frozen.projector);
 }
 

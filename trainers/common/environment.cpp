@@ -237,6 +237,7 @@ void apply_environment(const Sources& sources, const std::vector<std::string>& o
   const Environment& environment = sources.environment;
   check_names(sources, own_variables, scenario.warnings);
   apply_allocator(environment, scenario);
+  scenario.stack.behaviour.loads_ahead_of_quantizing &= !is_enabled(environment, kSerialLoading);
   Cluster& cluster = scenario.cluster;
   const Platform platform = cluster.device.platform;
   if (platform == Platform::ascend) {

@@ -78,4 +78,15 @@ void refuse_for_back_end(const Fields& train, const Scenario& scenario) {
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario, *job.deepspeed());
 }
 
+void refuse_unknown_names(const Fields& train, const char* key, const Scenario& scenario) {
+  const ModelSpec& model = scenario.model;
+  const bool is_older = !scenario.stack.is_at_least("transformers", {5});
+  if (model.uses_remote_code || (is_older && model.experts() != nullptr) ||
+      (model.vision && !scenario.stack.is_at_least("transformers", {4, 52}))) {
+    train.fail(key,
+               "choosing parameters by name is not modelled for remote code, for experts before transformers 5, or "
+               "for a vision tower before 4.52");
+  }
+}
+
 }  // namespace memplan

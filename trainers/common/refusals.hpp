@@ -18,4 +18,7 @@ void refuse_flash_attention(const Fields& train, const char* key, const Device& 
 // Refuses what the back end, the device or memplan does not take together, whichever trainer asks for it.
 void refuse_for_back_end(const Fields& train, const Scenario& scenario);
 
+// A choice of parameters by name is only as good as memplan's names for them.
+void refuse_unknown_names(const Fields& train, const char* key, const Scenario& scenario);
+
 }  // namespace memplan

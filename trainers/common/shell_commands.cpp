@@ -220,7 +220,7 @@ std::optional<Success> ShellInterpreter::run_builtin(const std::string& name, Wo
     const bool is_second = (name == "getopts" || name == "printf") && arguments.size() > 1;
     const std::string& target = is_second ? arguments[1] : last;
     assign(target, unknown('$' + target));
-    return Success();
+    return std::optional<Success>(std::in_place);
   } else if (!jump(name, arguments) && !is_among(name, ": true trap ulimit umask shopt wait disown popd")) {
     return std::nullopt;
   }

@@ -48,17 +48,46 @@ Lora read_lora(const Fields& train, const ModelSpec& model) {
             .targets = read_modules(train, "target_modules", model),
             .whole_modules = read_modules(train, "modules_to_save", model),
             .has_own_rates = train.is_active("lorap_lr_ratio"),
-            .is_dora = train.flag("use_dora")};
+            .is_dora = train.flag("use_dora"),
+            .pattern = train.text("target_regex"),
+            .parameters = train.list("target_parameters")};
+  if (!lora.pattern.empty()) lora.targets.clear();
   if (std::erase(lora.targets, "all-linear") > 0 && !lora.targets.empty()) {
     train.fail("target_modules", "other modules beside all-linear are not modelled");
   }
   return lora;
 }
 
+// tuner_plugin/lora_llm.py, LoRALLMTuner.prepare_model, passes on only the rank.
+Lora read_lora_of_decoder(const Fields& train, const ModelSpec& model) {
+  if (!model.vision) train.fail("tuner_type", "it is for a model with a vision tower; use lora");
+  return {.rank = train.count("lora_rank", 8, {1, kLargestRank}), .trains_tower_whole = true};
+}
+
+// utils/transformers_utils.py, freeze_parameters and activate_parameters. A listed name is the start of a parameter's.
+std::vector<NamedChoice> read_choices(const Fields& train, const Job& job) {
+  std::vector<NamedChoice> choices;
+  for (const auto& [key, trains] : {std::pair{kFrozenNames, false}, {kTrainedNames, true}}) {
+    for (const std::string& name : train.list(key)) {
+      std::string start = "^";
+      for (const char letter : name) start += letter == '.' ? std::string("\\.") : std::string(1, letter);
+      choices.push_back({start, trains});
+    }
+    const std::string pattern = train.text(std::string(key) + "_regex");
+    if (!pattern.empty()) choices.push_back({pattern, trains});
+    // An aligner that is not frozen is listed among those that train.
+    if (!trains && !choices.empty() && !job.frozen.projector) choices.push_back({"merger|multi_modal_projector", true});
+  }
+  return choices;
+}
+
 // arguments/tuner_args.py, _init_multimodal_full, and utils/transformers_utils.py, get_multimodal_target_regex.
 // Adapters with named targets go to every part that has such a module.
 FrozenParts read_frozen(const Fields& train, const Job& job) {
-  if (job.tuning == Tuning::lora && !job.lora.targets.empty()) return {.tower = false, .projector = false};
+  const Lora& lora = job.lora;
+  if (!lora.targets.empty() || !lora.pattern.empty() || lora.trains_tower_whole) {
+    return {.tower = false, .projector = false};
+  }
   const FrozenParts frozen{.tower = train.flag("freeze_vit", true),
                            .projector = train.flag("freeze_aligner", true),
                            .language_model = train.flag("freeze_llm"),
@@ -84,7 +113,8 @@ Attention read_attention(const Sources& sources) {
                                         {{"sdpa", Attention::sdpa},
                                          {"eager", Attention::eager},
                                          {"flash_attn", Attention::flash},
-                                         {"flash_attention_2", Attention::flash}});
+                                         {"flash_attention_2", Attention::flash},
+                                         {"flash_attention_3", Attention::flash}});
   if (!model.offers(wanted)) train.fail(kKey, fmt::format("not modelled for {} models", model.family->type));
   return wanted;
 }
@@ -127,15 +157,19 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   const Fields train(sources.train);
   const ModelSpec& model = *sources.model;
   Job job{.objective = read_objective(sources),
-          .tuning = choose<Tuning>(train, "tuner_type", {{"lora", Tuning::lora}, {"full", Tuning::full}})};
-  if (job.tuning == Tuning::lora) job.lora = read_lora(train, model);
+          .tuning = choose<Tuning>(train, "tuner_type",
+                                   {{"lora", Tuning::lora}, {"full", Tuning::full}, {"lora_llm", Tuning::lora}})};
+  if (job.tuning == Tuning::lora) {
+    job.lora = train.text("tuner_type") == "lora_llm" ? read_lora_of_decoder(train, model) : read_lora(train, model);
+  }
   const bool adapts_head = has_habit("late_head_name", model) && !has_habit("late_head_name", model, &sources.stack);
-  if (job.tuning == Tuning::lora && job.lora.targets.empty() && adapts_head) {
+  if (job.tuning == Tuning::lora && job.lora.targets.empty() && job.lora.pattern.empty() && adapts_head) {
     job.lora.targets = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"};
   }
   // PEFT's peft_model.py, PeftModelForSequenceClassification, trains a copy of the new head.
   if (job.tuning == Tuning::lora && read_labels(sources) > 0) job.lora.whole_modules.emplace_back("score");
   if (model.vision) job.frozen = read_frozen(train, job);
+  if (job.tuning == Tuning::full) job.choices = read_choices(train, job);
   // arguments/rlhf_args.py, RLHFArguments.__post_init__.
   if (job.is<Dpo>() || job.is<Kto>()) {
     job.reference = job.tuning == Tuning::lora ? Reference::adapters_off : Reference::copy;

@@ -5,6 +5,10 @@
 
 namespace memplan::swift {
 
+// Each has a twin that ends in `_regex`.
+inline constexpr const char* kFrozenNames = "freeze_parameters";
+inline constexpr const char* kTrainedNames = "trainable_parameters";
+
 // `max_length`, which is the model's context unless it is set; or `packing_length`, if that is longer.
 Count read_cutoff(const Sources& sources);
 

@@ -115,7 +115,8 @@ TowerHabits tower_habits(const Sources& sources, const Scenario& scenario) {
                                                                   : train.flag("gradient_checkpointing", true);
   const bool checkpoints = train.flag("vit_gradient_checkpointing", by_default);
   const bool has_hook = checkpoints || (job.checkpoints && sources.stack.behaviour.tower_input_requires_grad);
-  const bool is_detached = release.detaches_frozen_tower() && job.frozen.tower && job.frozen.projector;
+  const bool is_detached =
+      release.detaches_frozen_tower() && job.frozen.tower && job.frozen.projector && job.choices.empty();
   return {.checkpoints = checkpoints,
           .input_requires_grad = has_hook && !is_detached,
           .runs_ahead = is_embedded_ahead(scenario.model)};
@@ -127,7 +128,8 @@ std::vector<Cast> casts_of_adapters(const Sources& sources, const Scenario& scen
   std::vector<Cast> casts;
   if (scenario.model.dtype == DType::fp16) casts.push_back({Cast::Of::trainable, DType::fp32});
   const bool is_bf16 = dtype_in(Fields(sources.train), "lora_dtype", DType::fp32) == DType::bf16;
-  if (is_bf16 && Release(sources.stack).keeps_adapter_dtype()) casts.push_back({Cast::Of::adapters, DType::bf16});
+  if (is_bf16 && Release(sources.stack).keeps_adapter_dtype() && !scenario.job.lora.trains_tower_whole)
+    casts.push_back({Cast::Of::adapters, DType::bf16});
   return casts;
 }
 

@@ -5,6 +5,7 @@
 #include "support/fields.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/swift/families.hpp"
+#include "trainers/swift/job.hpp"
 #include "trainers/swift/releases.hpp"
 
 namespace memplan::swift {
@@ -105,10 +106,14 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
   if (job.sequence.ranks() > 1 && train.flag("use_logits_to_keep")) {
     train.fail("use_logits_to_keep", "ms-swift refuses it with sequence_parallel_size");
   }
-  if (job.fsdp() != nullptr && (job.lora.is_dora || !job.lora.whole_modules.empty())) {
+  if (job.fsdp() != nullptr && (job.lora.is_dora || !job.lora.whole_modules.empty() || job.lora.trains_tower_whole)) {
     throw InputError(
-        "FSDP is not modelled under ms-swift with use_dora, modules_to_save or the adapters of a classifier");
+        "FSDP is not modelled under ms-swift with use_dora, modules_to_save, lora_llm or the adapters of a classifier");
   }
+  if (job.lora.trains_tower_whole && model.quantization.packs()) {
+    train.fail("tuner_type", "not modelled with quantized weights");
+  }
+  if (!job.choices.empty()) refuse_unknown_names(train, kFrozenNames, scenario);
   refuse_for_model(train, scenario);
   refuse_for_quantization(train, scenario);
   if (job.uses_liger) refuse_for_liger(train, scenario);

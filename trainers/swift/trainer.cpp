@@ -8,6 +8,7 @@
 #include "trainers/swift/back_ends.hpp"
 #include "trainers/swift/base_trainer.hpp"
 #include "trainers/swift/defaults.hpp"
+#include "trainers/swift/job.hpp"
 #include "trainers/swift/keys.hpp"
 #include "trainers/swift/launch.hpp"
 #include "trainers/swift/megatron/launch.hpp"
@@ -82,6 +83,7 @@ class Swift final : public BaseTrainer {
       case Setting::quantization: return "quant_bits";
       case Setting::lora_targets: return "target_modules";
       case Setting::whole_modules: return "modules_to_save";
+      case Setting::trained_modules: return kFrozenNames;
       case Setting::frozen_language_model: return "freeze_llm";
       case Setting::cutoff: return "max_length";
       case Setting::image_size: return "max_pixels";

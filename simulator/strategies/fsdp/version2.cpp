@@ -88,6 +88,7 @@ class Fsdp2 final : public FsdpEngine {
   ModelOutput forward(const Batch& batch) override {
     const Scoped hooks(runtime().module_hooks, this);
     enter(root(), {});
+    const std::size_t earlier_heads = whole_heads_.size();
     ModelOutput output =
         run_under_autocast(model_, runtime().behaviour.fsdp2_autocasts ? autocast() : std::nullopt, batch);
     Tensor& result = output.loss ? output.loss : output.logits;
@@ -100,6 +101,7 @@ class Fsdp2 final : public FsdpEngine {
     const Scoped scope(runtime().scope, {model_.module().loss_scope->id(), Role::logits});
     if (output.logits && job_.half_precision) output.logits = to(output.logits, *job_.half_precision);
     last_arrived_ = {};
+    if (!runtime().grad_enabled) whole_heads_.resize(earlier_heads);
     return output;
   }
 
@@ -116,6 +118,7 @@ class Fsdp2 final : public FsdpEngine {
       groups_[unit].finished_as.clear();
     }
     finished_.clear();
+    whole_heads_.clear();
     last_reduced_ = {};
   }
 
@@ -139,15 +142,32 @@ class Fsdp2 final : public FsdpEngine {
       leave(unit, output);
   }
 
-  // A fused loss has to gather the head that it reads.
-  void before_borrowing(const Module& /*module*/) override {
-    const std::size_t unit = unit_of(*model_.module().lm_head);
-    if (unit == kNoUnit || groups_[unit].modules_to_run > 0) return;
-    groups_[unit].modules_to_run = 1;
-    enter(unit, {});
+  // A kernel that reads adapters unshards them, and leaves them so (Axolotl's kernels/lora.py, get_lora_parameters).
+  void before_borrowing(const Module& module) override {
+    if (&module == &model_.module()) return gather_head();
+    for (const Module* inner : module.modules()) {
+      if (unit_of(*inner) != kNoUnit) gather(unit_of(*inner));
+    }
   }
 
  private:
+  // A fused loss has to gather the head that it reads. `DTensor.full_tensor` gives a frozen one in the dtype of its
+  // shards, and the loss keeps that for its backward pass (TRL's trainer/utils.py, add_fused_lm_head).
+  void gather_head() {
+    const std::size_t unit = unit_of(*model_.module().lm_head);
+    if (unit == kNoUnit || groups_[unit].modules_to_run > 0) return;
+    const Parameter& head = *model_.module().lm_head->own_parameters().front();
+    if (head.is_trainable() || !fuses_head(job_.recipe.loss)) {
+      groups_[unit].modules_to_run = 1;
+      enter(unit, {});
+      return;
+    }
+    const DType dtype = head.tensor.impl()->dtype = groups_[unit].shards.back().dtype();
+    if (config_.offloads) transfer(groups_[unit].shards.back().bytes(), Place::pinned);
+    whole_heads_.push_back(buffer_for(head, "all_gather", Role::gathered_weights, padded_numel(head), dtype));
+    spend_on_collective(whole_heads_.back().bytes(), false);
+  }
+
   // This cast comes before the sharding, wherever the weights are. A model with 4-bit weights is left as it is.
   void widen_trainable() {
     if (model_.module().spec().quantization.method == Quantization::Method::bnb4) return;
@@ -304,6 +324,7 @@ class Fsdp2 final : public FsdpEngine {
     ParameterGroup& group = groups_[unit];
     if (std::exchange(group.state, State::before_gradients) == State::before_gradients) return;
     runtime().spend(&Work::module_hooks, 1);
+    if (unit != root()) whole_heads_.clear();
     gather(unit);
     if (group.finished_as.empty()) return;
     const std::size_t index = group.finished_as.back();
@@ -347,6 +368,7 @@ class Fsdp2 final : public FsdpEngine {
 
   std::vector<ParameterGroup> groups_;  // by unit
   std::vector<std::size_t> finished_;   // the units, as forward left them
+  std::vector<Tensor> whole_heads_;
   Tensor last_arrived_;
   Tensor last_reduced_;
   bool reduces_ = true;
@@ -356,7 +378,7 @@ class Fsdp2 final : public FsdpEngine {
       references.add(Holder::fsdp_gathered, group.arriving, group.gathered);
       references.add(Holder::fsdp_gradients, group.sharded_gradients);
     }
-    references.add(Holder::fsdp_gathered, last_arrived_);
+    references.add(Holder::fsdp_gathered, last_arrived_, whole_heads_);
     references.add(Holder::fsdp_buckets, last_reduced_);
   }};
 };
