@@ -142,14 +142,44 @@ def test_zero3_builds_in_float32_while_the_precision_is_auto(memplan):
         for name in ("zero3", "zero3_bf16")
     )
     assert ["weights_in_float32" in warning_ids(report) for report in (auto, named)] == [True, False]
-    extra = auto["tensors"]["resident_bytes"] - named["tensors"]["resident_bytes"]
+    extra = auto["peak"]["role_bytes"]["weights"] - named["peak"]["role_bytes"]["weights"]
     assert extra == pytest.approx(2 * PARAMETERS / 8, rel=0.02)
 
 
-def test_quantized_loading_is_in_doubt_before_0_16(memplan):
-    keys = LORA | {"adapter": "qlora", "load_in_4bit": True}
-    stacks = [release("0.15.0"), [*release("0.15.0"), "--env", "HF_DEACTIVATE_ASYNC_LOAD=1"], release("0.16.0")]
-    assert [check(memplan, *stack, **keys)["verdict"] for stack in stacks] == ["tight", "fits", "fits"]
+def test_quantized_loading_is_in_doubt_where_the_16_bit_weights_do_not_fit(memplan):
+    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True, "model": "Qwen3-14B"}
+    older, card = release("0.15.0"), ["--device", "rtx-4090"]
+    options = [[*older, *card], [*older, *card, "--env", "HF_DEACTIVATE_ASYNC_LOAD=1"], [*release("0.16.0"), *card], older]
+    assert [check(memplan, *each, **keys)["verdict"] for each in options] == ["tight", "fits", "fits", "fits"]
+
+
+def test_only_the_unfrozen_parameters_train(memplan):
+    names = ["^model.embed_tokens.weight$[:100]", "model.layers.1[0-9].self_attn.o_proj"]
+    assert check(memplan, unfrozen_parameters=names)["parameters"]["trainable"] == WIDTH * (VOCABULARY + 6 * WIDTH)
+    assert "nothing to train" in memplan.error("check", job(memplan, unfrozen_parameters=["layers.0"]), *A100)
+    assert "with an adapter" in memplan.error("check", job(memplan, **LORA, unfrozen_parameters=names), *A100)
+
+
+def test_a_pattern_that_would_backtrack_without_end_is_answered(memplan):
+    keys = LORA | {"lora_target_linear": False, "lora_target_modules": "((.*)*)*!"}
+    assert "matches no module" in memplan.error("check", job(memplan, **keys), *A100)
+
+
+def test_qlora_under_fsdp_1_is_a_crash_only_from_0_20_on(memplan):
+    keys = LORA | FSDP1 | {"adapter": "qlora", "load_in_4bit": True}
+    reports = [check(memplan, *EIGHT_A100, *release(version), **keys) for version in ("0.19.0", "0.20.0")]
+    assert [report["verdict"] for report in reports] == ["fits", "crash"]
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "reshards"),
+    [("0.13.1", False, True), ("0.15.0", None, False), ("0.21.0", None, True), ("0.21.0", False, False)],
+)
+def test_fsdp_2_reshards_as_transformers_reads_the_key(memplan, version, given, reshards):
+    section = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "reshard_after_forward": given}
+    run = memplan.run("check", job(memplan, fsdp_version=2, fsdp_config=section), *EIGHT_A100, *release(version))
+    assert "FSDP 2" in run.stdout
+    assert ("without resharding" not in run.stdout) == reshards
 
 
 def test_context_parallelism_divides_the_activations(memplan):

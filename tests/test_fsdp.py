@@ -68,7 +68,7 @@ def test_a_pasted_launch_names_the_config(memplan):
 @pytest.mark.parametrize(
     ("settings", "arguments", "cause"),
     [
-        ({"activation_checkpointing": True}, [], "activation_checkpointing"),
+        ({"activation_checkpointing": True, "auto_wrap_policy": "NO_WRAP"}, [], "activation_checkpointing"),
         ({"sharding_strategy": "FULL_SHRAD"}, [], "the nearest is full_shard"),
         ({"transformer_layer_cls_to_wrap": "Qwen3MLP"}, [], "only the decoder's layers"),
         ({}, ["deepspeed=ds_z2_config.json"], "keep one"),

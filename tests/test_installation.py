@@ -83,10 +83,11 @@ def test_scripts_commands_and_trainers_give_the_commands_json(installed, memplan
     line = "trl sft --model_name_or_path Qwen3-0.6B --max_length 300"
     memplan.write("train.sh", line.replace("300", "$1"))
     source = f"""
+        settings = {{"model_name_or_path": "Qwen3-0.6B", "max_length": 300}}
         print(json.dumps([
             memplan.check("train.sh", command=["300"], device="h200"),
             memplan.check(command={line!r}, device="h200"),
-            memplan.check({{"model_name_or_path": "Qwen3-0.6B", "max_length": 300}}, trainer="trl", device="h200"),
+            memplan.check(settings | {{"packing": False}}, trainer="trl", device="h200"),
         ]))"""
     expected = memplan.json("check", "--device", "h200", "--", line)
     reports = json.loads(python(installed, memplan.folder, source))

@@ -93,7 +93,7 @@ def test_settings_that_may_be_another_trainers_are_refused(memplan):
     assert memplan.json("check", "job.yaml", *H200, "--", "trl", "sft")["job"]["max_length"] == 16384
     script = "accelerate launch sft.py --model_name_or_path Qwen3-8B --bf16"
     assert "sft.py" in memplan.error("check", *H200, "--", script)
-    assert "max_seq_length" in memplan.error("check", *H200, "--", script + " --dataset_name x --max_seq_length 16384")
+    assert "TRL's settings" in memplan.error("check", *H200, "--", script + " --dataset_name x --max_seq_length 16384")
 
 
 def test_no_refusal_advises_taking_a_setting_away():

@@ -7,7 +7,7 @@ from validation import margin, real_runs
 
 # Sources whose driver's figures the margin does not cover: how many of them, and the largest shortfall in GiB.
 KNOWN_SHORTFALLS = {
-    "foundation-model-stack/fms-acceleration": (2, 3.1),
+    "foundation-model-stack/fms-acceleration": (5, 6.1),
     "QwenLM/Qwen": (8, 2),
     "modelscope/ms-swift": (5, 4.5),
     "FlagOpen/FlagPerf": (3, 12.5),

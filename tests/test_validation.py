@@ -50,7 +50,7 @@ def test_the_accuracy_tables_are_current():
 )
 def test_the_parsers_get_the_packages_that_a_plan_adds(monkeypatch, tmp_path, packages, libraries):
     given = []
-    monkeypatch.setattr(stack, "run_module", lambda module, arguments, case, log: given.append(case))
+    monkeypatch.setattr(stack, "fork_module", lambda module, arguments, case, log: given.append(case))
     case = {"train": {}, "devices": 1, "stack": stack.named_stacks()["5.6"]}
     trial.parse_plan(trial.WrittenPlan(tmp_path, {"packages": packages}), case, tmp_path / "log")
     assert stack.optional_libraries(*given) == libraries
@@ -61,5 +61,5 @@ def test_a_launch_script_gives_up_its_command(tmp_path):
     script.write_text('here=$(dirname "$0")\nexec trl sft --config "$here/my job.yaml" "$@"\n')
     assert launch_script.command_of(script) == ["trl", "sft", "--config", f"{tmp_path}/my job.yaml"]
     script.write_text("true\n")
-    with pytest.raises(ValueError, match="starts neither trl nor accelerate"):
+    with pytest.raises(ValueError, match="starts none of trl"):
         launch_script.command_of(script)

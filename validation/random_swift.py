@@ -166,6 +166,8 @@ def draw_swift_job(seed: int, number: int) -> Case:
     if (objective == "rm" or "num_labels" in train) and uses_zero3(case) and not is_newest:
         train["train_type"] = "full"  # This ZeRO-3 fails on the adapter's copy of the head.
         train.pop("quant_method", None)
+    if "fsdp" in train and is_newest and ("full" not in train.values() or "vision_config" in config):
+        train.pop("use_liger_kernel", None)  # Its loss would find the head still sharded.
     if objective == "dpo" and case["devices"] > 1 and train.pop("packing", None):
         train["padding_free"] = True  # With packing its metrics are pickled, which a hollow tensor cannot be.
     if not train.keys().isdisjoint(OWN_LOSSES) and "split_dataset_ratio" in train:

@@ -29,7 +29,8 @@ struct DeepSpeed {
   bool has_contiguous_gradients = true;
   bool reduces_scattered = true;
   bool deals_round_robin = false;
-  bool builds_in_fp32 = false;  // ZeRO-3 then keeps the weights, and computes, in fp32 whatever the precision is.
+  bool builds_in_fp32 = false;       // ZeRO-3 then keeps the weights, and computes, in fp32 whatever the precision is.
+  bool passes_through_fp32 = false;  // It builds each weight in fp32 too, and narrows the shards before it trains.
   bool gathers_at_save = false;
   Count reduce_bucket = 0;
   Count sub_group = 0;

@@ -64,11 +64,13 @@ struct Recipe {
   bool loads_on_host = false;  // Each rank then builds the whole model in RAM, and the engine moves it to the device.
   bool widens_trainable = false;  // What trains is cast to fp32 once it is loaded.
   bool widens_adapters = true;    // PEFT's `autocast_adapter_dtype`. If not, they take the dtype of their base layer.
+  bool redraws_adapters = false;  // Each first matrix is drawn again on the host, and copied over.
   // PEFT's k-bit preparation (utils/other.py, prepare_model_for_kbit_training) casts `all` to fp32 before the adapters.
   std::vector<Cast> casts_before_adapters;
   std::vector<Cast> casts_after_adapters;
   bool freezes_reference = true;  // If not, autocast keeps its copies of a reference model's fp32 weights too.
   bool fsdp_shards_reference = true;
+  bool reference_loads_on_device = false;  // under FSDP, wherever the policy loads
   bool gathers_to_count = false;  // Under ZeRO-3 it gathers each parameter in turn, before the engine is built.
   bool embeddings_require_gradients = false;  // Their output does, with or without checkpointing.
 

@@ -123,6 +123,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
                       : since("accelerate", {1, 13}) ? Fsdp2Widens::nothing
                                                      : Fsdp2Widens::all_weights,
       .fsdp2_widens_on_first_rank = since("accelerate", {1, 16}),
+      .fsdp2_fills_overlap = since("accelerate", {1, 16}),
       .fsdp2_wraps_ends = since("accelerate", {1, 14}),
       .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
@@ -136,6 +137,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .liger_sums_in_place = !since("liger-kernel", {0, 6, 2}),
       .liger_sums_into_fp32 = since("liger-kernel", {0, 8, 1}) && since("torch", {2, 8}),
       .liger_reuses_buffers = since("liger-kernel", {0, 8, 3}),
+      .liger_spares_gradient = since("liger-kernel", {0, 6, 4}),
       .liger_has_ascend_loss = since("liger-kernel", {0, 8}),
       .ascend_liger_defers_gradients = since("liger-kernel", {0, 8, 1}),
       .liger = liger_parts(stack, *model.family),

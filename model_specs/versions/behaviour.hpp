@@ -223,6 +223,8 @@ struct Behaviour {
   Fsdp2Widens fsdp2_widens = Fsdp2Widens::all_weights;
   // Where only the first rank reads the weights, the others drop theirs before that cast (the same function).
   bool fsdp2_widens_on_first_rank = false;
+  // A whole weight stays on the device until the next has arrived (the same file's fsdp2_load_full_state_dict).
+  bool fsdp2_fills_overlap = false;
   // The embeddings are a unit, and so are the final norm and the head together. The latter and the root stay gathered
   // after the forward pass (the same function).
   bool fsdp2_wraps_ends = false;
@@ -258,6 +260,8 @@ struct Behaviour {
   bool liger_sums_into_fp32 = true;
   // It does so for a 16-bit gradient too, and holds the logits of only one chunk at a time.
   bool liger_reuses_buffers = true;
+  // It makes no gradient for the head where its input needs none, as in evaluation.
+  bool liger_spares_gradient = true;
   // On an NPU its loss makes all the logits at once (ops/backends/_ascend/ops/fused_linear_cross_entropy.py).
   bool liger_has_ascend_loss = true;
   // That loss works out its gradients in backward (the same file, fused_linear_cross_entropy_backward).

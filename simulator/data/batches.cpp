@@ -1,5 +1,6 @@
 #include "simulator/data/batches.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace memplan {

@@ -19,6 +19,9 @@ constexpr std::size_t kEventsPerLayer = 16384;  // a guess, to spare the copying
 Job without_training(Job job) {
   if (job.tuning != Tuning::full) job.recipe.casts_before_adapters.clear();  // Without adapters, both load alike.
   job.recipe.casts_after_adapters.clear();
+  if (auto* fsdp = std::get_if<Fsdp>(&job.parallelism); fsdp != nullptr && job.recipe.reference_loads_on_device) {
+    fsdp->loads_on_host = job.recipe.loads_on_host = false;
+  }
   job.tuning = Tuning::none;
   job.merged_adapter.reset();
   job.checkpoints = job.adds_embedding_noise = job.adds_balancing_loss = job.upcasts_logits = job.upcasts_norms = false;
@@ -50,8 +53,8 @@ class TrainingLoop {
         model_(scenario),
         reference_job_(without_training(job_)) {
     if (scenario.reference) {
-      const bool waits_whole =
-          job_.fsdp() && !job_.fsdp()->loads_on_host;  // the policy is loaded first, and sharded last
+      // The policy is loaded first, and sharded last.
+      const bool waits_whole = job_.fsdp() && !job_.fsdp()->loads_on_host && !job_.recipe.loads_on_host;
       const Bytes widened = job_.recipe.widens_trainable
                                 ? size_of(DType::fp32) * numel_of(model_.trainable()) - bytes_of(model_.trainable())
                                 : 0;
@@ -176,6 +179,9 @@ class TrainingLoop {
     for (int i = 0; i < kEvalBatches; ++i) {
       if (workload_.is_in_parts) state.recording.begin_part(Phase::eval);
       if (i == 0 || workload_.is_in_parts) state.enter(Phase::eval);
+      if (const auto* loss = std::get_if<PreferenceLoss>(&job_.recipe.loss); loss && loss->precomputes_late && i == 0) {
+        precompute_reference(*loss, *engine_, reference_.get(), make_batch(shape, scenario_));
+      }
       compute_loss(job_, *engine_, reference_.get(), make_batch(shape, scenario_));
     }
     state.record(Event::Kind::synchronize);

@@ -146,7 +146,12 @@ Tensor compute_preference_loss(const PreferenceLoss& loss, const Job& job, Predi
   return trains_on_both ? add({total, own.language_loss}) : total;
 }
 
-void precompute_reference(const PreferenceLoss& loss, Predictor& policy, Predictor* reference, Batch batch) {
+// KTOTrainer.compute_reference_log_probs runs both passes before it scores either, and logs nothing.
+void precompute_reference(PreferenceLoss loss, Predictor& policy, Predictor* reference, Batch batch) {
+  if (loss.scores_mismatches) {
+    loss.keeps_mismatches = true;
+    loss.logged = LoggedLogits::nothing;
+  }
   reference_turn(loss, policy, reference, std::move(batch));
 }
 

@@ -12,6 +12,6 @@ Tensor compute_preference_loss(const PreferenceLoss& loss, const Job& job, Predi
                                Batch batch);
 
 // One batch of `compute_ref_log_probs`, before training.
-void precompute_reference(const PreferenceLoss& loss, Predictor& policy, Predictor* reference, Batch batch);
+void precompute_reference(PreferenceLoss loss, Predictor& policy, Predictor* reference, Batch batch);
 
 }  // namespace memplan

@@ -75,7 +75,11 @@ Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) co
       return wrapper_of_parts([norm](const Tensor& y, const Tensor&) { return (*norm)(y); }, x, {});
     };
     Tensor x = normed(first_norm_, input);
-    x = wraps ? wrapper_of_parts(mixer_again(inputs), x, {}) : (*mixer_)(x, inputs, attention_weights);
+    // Attention gets its input by keyword, so its checkpoint holds that even inside the checkpoint of a whole layer.
+    const auto holding = [](const Forward& forward, const Tensor& held) -> Forward {
+      return [forward, held](const Tensor& y, const Tensor& mask) { return forward(y, mask); };
+    };
+    x = wraps ? wrapper_of_parts(holding(mixer_again(inputs), x), x, {}) : (*mixer_)(x, inputs, attention_weights);
     if (mixer_output_norm_ != nullptr) x = normed(mixer_output_norm_, x);
     x = add({input, dropout(x, residual_dropout_)});
     const Tensor residual = x;

@@ -155,7 +155,8 @@ Tensor liger_linear_cross_entropy(const Tensor& hidden, const Tensor& weight) {
       static_cast<Count>(std::bit_ceil(static_cast<std::uint64_t>(ceil_div(rows, ceil_div(vocabulary, width)))));
   const DType dtype = runtime().autocast.value_or(weight.dtype());
   const Tensor hidden_grad = empty(kOp, hidden.shape(), hidden.dtype());
-  const Tensor weight_grad = weight.requires_grad() ? empty_like(kOp, weight) : Tensor();
+  const bool is_spared = runtime().behaviour.liger_spares_gradient && !runtime().grad_enabled;
+  const Tensor weight_grad = weight.requires_grad() && !is_spared ? empty_like(kOp, weight) : Tensor();
   {
     const Scoped no_grad(runtime().grad_enabled, false);
     Tensor logits;

@@ -317,10 +317,14 @@ void TunedModel::load_adapters() const {
   for (const Parameter* parameter : added) {
     if (job_.recipe.widens_adapters && !is_copy_of_module(*parameter)) give_data(*parameter, DType::fp32);
   }
+  for (const Parameter* parameter : job_.recipe.redraws_adapters ? added : Parameters()) {
+    if (!mentions_any(parameter->name, {"lora_A"})) continue;
+    temporary_for(*parameter, "to", Role::weights, parameter->numel_of_one(), parameter->tensor.dtype());
+  }
 }
 
 void TunedModel::cast(DType dtype) const {
-  for (const Parameter* parameter : all_) {
+  for (const Parameter* parameter : parameters_of(Cast::Of::all, model_)) {
     if (parameter->tensor.has_data() && is_float(parameter->tensor.dtype())) give_data(*parameter, dtype);
   }
   for (const Parameter& buffer : model_.buffers) give_data(buffer, dtype);

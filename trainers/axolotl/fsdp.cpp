@@ -5,6 +5,7 @@
 
 #include "support/text.hpp"
 #include "trainers/axolotl/config.hpp"
+#include "trainers/common/fsdp.hpp"
 
 namespace memplan::axolotl {
 namespace {
@@ -120,6 +121,10 @@ void apply_own_fsdp(const Sources& sources, Scenario& scenario) {
   read_mesh(sources, fsdp);
   if (!since(sources, {0, 10})) return;
   Behaviour& behaviour = scenario.stack.behaviour;
+  // From 0.12 on, utils/trainer.py, setup_fsdp_envs, passes on only `true`, which is accelerate's default too.
+  if (since(sources, {0, 12})) {
+    fsdp.reshards_after_forward = reshards_by_trainer(Fields(sources.train).section(kSection), behaviour);
+  }
   behaviour.fsdp2_widens = Fsdp2Widens::nothing;
   behaviour.fsdp2_wraps_ends = behaviour.fsdp2_widens_on_first_rank = false;
   // It checkpoints each layer, around whatever accelerate has checkpointed by then.

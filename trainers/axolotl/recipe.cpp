@@ -104,10 +104,12 @@ void apply_loading(const Sources& sources, const Job& job, ModelSpec& model) {
 void apply_zero3_loading(const Sources& sources, Scenario& scenario) {
   auto* zero = std::get_if<DeepSpeed>(&scenario.job.parallelism);
   if (zero == nullptr || zero->stage < 3 || !scenario.job.half_precision || scenario.model.quantization.packs()) return;
-  if (zero->parameter_offload && scenario.job.tuning == Tuning::full) return;  // Offloading narrows all that trains.
   const char* name = scenario.job.half_precision == DType::bf16 ? "bf16" : "fp16";
   zero->builds_in_fp32 = Fields(sources.deepspeed.value()).section(name).is_auto("enabled") &&
                          sources.stack.is_at_least("deepspeed", {0, 17});
+  if (zero->parameter_offload && scenario.job.tuning == Tuning::full && scenario.job.choices.empty()) {
+    zero->passes_through_fp32 = std::exchange(zero->builds_in_fp32, false);  // Offloading narrows all that trains.
+  }
   if (!zero->builds_in_fp32) return;
   scenario.warnings.push_back(
       {"weights_in_float32", fmt::format("under Axolotl, ZeRO-3 keeps the weights and computes in float32 unless its "
@@ -128,6 +130,10 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
     give_score_head(scenario.model);
     if (job.tuning == Tuning::lora) job.lora.whole_modules.emplace_back("score");
     recipe.loss = SequenceScores();
+    // TRL's trainer/reward_trainer.py, RewardTrainer.__init__.
+    if (trl >= Version{0, 26} && scenario.model.quantization.is_bitsandbytes()) {
+      recipe.casts_after_adapters.push_back({Cast::Of::trainable, DType::bf16});
+    }
     return;
   }
   PreferenceLoss loss = job.is<Dpo>() ? trl_dpo_loss(trl) : trl_kto_loss(trl);
@@ -138,6 +144,8 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   if (job.reference == Reference::copy) scenario.reference = scenario.model;
   if (job.tuning == Tuning::full) return;
   // TRL adds these adapters, after Axolotl's own casts. core/builders/rl.py then narrows all weights for FSDP.
+  recipe.redraws_adapters = false;
+  recipe.embeddings_require_gradients = since(sources, {0, 17});  // Before, load_adapter was not called for rl.
   const std::vector<Cast> own = std::exchange(recipe.casts_before_adapters, {});
   prepare_like_trl(trl, scenario.model.quantization, job);
   recipe.casts_before_adapters.insert(recipe.casts_before_adapters.begin(), own.begin(), own.end());
@@ -168,6 +176,8 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
       .loads_on_host = job.fsdp() && !scenario.model.quantization.packs() &&
                        train.flag("experimental_skip_move_to_device", since(sources, {0, 13})),
       .widens_adapters = train.flag("peft_autocast_adapter_dtype", true),
+      // loaders/adapter.py, reinit_lora_from_seed.
+      .redraws_adapters = since(sources, {0, 20}),
       .casts_before_adapters = casts_of(sources, scenario),
       // loaders/adapter.py, load_adapter, and train.py, setup_model_and_tokenizer, call `enable_input_require_grads`.
       .embeddings_require_gradients =

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model_specs/families/catalog.hpp"
+#include "trainers/axolotl/adapter.hpp"
 #include "trainers/axolotl/checks.hpp"
 #include "trainers/axolotl/config.hpp"
 #include "trainers/axolotl/fsdp.hpp"
@@ -90,6 +91,9 @@ class Axolotl final : public TransformersTrainer {
     if (hazard == kKernelsFail) {
       fill_in(sources, "lora_mlp_kernel", true);
       for (const char* key : {"lora_qkv_kernel", "lora_o_kernel"}) sources.train.set(key, false);
+    }
+    if (hazard == kKernelsLoseScales) {
+      for (const char* key : kLoraKernelKeys) sources.train.set(key, false);
     }
     if (settings.adds_liger) add_liger(sources);
     if (settings.sharding && settings.sharding->stage == 3 && sources.deepspeed) name_precision(sources);

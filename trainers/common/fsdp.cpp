@@ -169,6 +169,11 @@ std::optional<Document> find_fsdp_config(const Fields& train, const ConfigFolder
   return found ? std::optional(without_prefixes(*found)) : std::nullopt;
 }
 
+bool reshards_by_trainer(const Fields& section, const Behaviour& behaviour) {
+  const bool as_prefixed = section.flag("fsdp_reshard_after_forward", behaviour.trainer_passes_strategy_as_resharding);
+  return !behaviour.trainer_reads_fsdp_version || section.flag("reshard_after_forward", as_prefixed);
+}
+
 bool reenters_outer_unit(const Job& job) {
   const Fsdp& fsdp = *job.fsdp();
   const bool has_checkpoints =

@@ -21,4 +21,8 @@ std::optional<Fsdp> read_fsdp(const Sources& sources, Warnings& warnings);
 // around it (torch/distributed/fsdp/_runtime_utils.py, _post_backward_hook). The job has to use FSDP.
 bool reenters_outer_unit(const Job& job);
 
+// Whether FSDP 2 reshards after the forward pass, where a trainer hands this section to TrainingArguments.
+// transformers 4 does not read the key, and 5 at first has another default (training_args.py, _process_fsdp_args).
+bool reshards_by_trainer(const Fields& section, const Behaviour& behaviour);
+
 }  // namespace memplan

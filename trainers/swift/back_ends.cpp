@@ -9,6 +9,7 @@
 
 #include "model_specs/job/request.hpp"
 #include "trainers/common/deepspeed.hpp"
+#include "trainers/common/fsdp.hpp"
 #include "trainers/common/scenario.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/swift/defaults.hpp"
@@ -18,7 +19,7 @@ namespace memplan::swift {
 namespace {
 
 // arguments/sft_args.py, _init_fsdp, sets the variables that accelerate's launcher would set for such a config.
-Document as_accelerate_config(const Document& file) {
+Document as_accelerate_config(const Document& file, const Behaviour& behaviour) {
   const Fields fields(file);
   const std::string options = fields.text("fsdp", "full_shard auto_wrap");
   const auto has_option = [&](const char* word) { return options.find(word) != std::string::npos; };
@@ -31,6 +32,7 @@ Document as_accelerate_config(const Document& file) {
   }
   Json section = file.root().value("fsdp_config", Json::object());
   section["fsdp_version"] = 2;
+  section["reshard_after_forward"] = reshards_by_trainer(given, behaviour);
   section["cpu_ram_efficient_loading"] = true;
   section["offload_params"] = has_option("offload");
   section.emplace("auto_wrap_policy", has_option("auto_wrap") ? "TRANSFORMER_BASED_WRAP" : "NO_WRAP");
@@ -86,8 +88,9 @@ std::optional<Document> find_fsdp_file(const Sources& sources, const ConfigFolde
   if (!release.reads_fsdp_file()) return std::nullopt;
   if (!is_stock) return folder.find_section(train, "fsdp");
   // config/fsdp2.json.
-  return Document({{"fsdp_config", {{"state_dict_type", "SHARDED_STATE_DICT"}, {"activation_checkpointing", true}}}},
-                  "fsdp2");
+  const Json section = {
+      {"state_dict_type", "SHARDED_STATE_DICT"}, {"activation_checkpointing", true}, {"reshard_after_forward", true}};
+  return Document({{"fsdp_config", section}}, "fsdp2");
 }
 
 bool is_distributed(const Sources& sources) {
@@ -98,7 +101,7 @@ void read_back_ends(Sources sources, Scenario& scenario) {
   Job& job = scenario.job;
   const bool has_file = Fields(sources.train).is_active("fsdp") && sources.others.contains(kFsdpFile);
   if (has_file) {
-    sources.accelerate = as_accelerate_config(sources.others.at(kFsdpFile));
+    sources.accelerate = as_accelerate_config(sources.others.at(kFsdpFile), sources.stack.behaviour);
     sources.train.erase("fsdp");
   }
   const Fields train(sources.train);

@@ -21,7 +21,7 @@ constexpr const char* kModelScope = "USE_MODELSCOPE_HUB";
 void refuse_empty_values(const Document& config) {
   for (const auto& [key, value] : config.root().items()) {
     if (key == "ENV" || !(value.is_null() || (value.is_array() && value.empty()))) continue;
-    Fields(config).fail(key, "ms-swift does not take an empty value for the default; leave the key out");
+    Fields(config).fail(key, "ms-swift does not take an empty value for the default; give it a value");
   }
 }
 

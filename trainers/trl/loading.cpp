@@ -116,7 +116,8 @@ void load_models(const Sources& sources, Scenario& scenario) {
   warn_of_dropped_keys(sources, scenario.warnings);
   if (const Quantization asked = read_bitsandbytes(given); asked.packs()) {
     if (model.quantization.method != Quantization::Method::none) {
-      given.fail(asked.bits == 4 ? "load_in_4bit" : "load_in_8bit", model.name + " is quantized already; leave it out");
+      given.fail(asked.bits == 4 ? "load_in_4bit" : "load_in_8bit",
+                 model.name + " is quantized already; name its unquantized checkpoint");
     }
     model.quantization = asked;
   }
@@ -131,7 +132,11 @@ void load_models(const Sources& sources, Scenario& scenario) {
   }
   apply_liger(sources, scenario);
   const bool is_one_process = sources.hardware.ranks == 1 && !job.deepspeed();
-  job.recipe.loads_on_host = !release.maps_to_device() || !(is_one_process || job.fsdp());
+  // The trainers' `__init__` drops `device_map: auto` under DDP. An FSDP job looks like one until its accelerator is
+  // made, which is after the policy loads and before the reference does.
+  const bool is_mapped = is_one_process || (job.fsdp() && !release.since({0, 27}));
+  job.recipe.loads_on_host = !release.maps_to_device() || !is_mapped;
+  job.recipe.reference_loads_on_device = release.maps_to_device() && sources.stack.is_at_least("transformers", {5});
   if (job.tuning == Tuning::lora) prepare_like_trl(release.version, model.quantization, job);
 }
 

@@ -101,9 +101,11 @@ Loss preference_loss(const Sources& sources, const Job& job) {
   if (!train.flag("precompute_ref_log_probs")) return loss;
   if (job.zero_stage() == 3 || job.fsdp()) train.fail("precompute_ref_log_probs", "not modelled under ZeRO-3 or FSDP");
   if (job.deepspeed() && job.reference != Reference::copy && !Release(sources).since({1, 9})) {
-    train.fail("precompute_ref_log_probs",
-               "before 1.9, TRL runs the model before DeepSpeed has moved it to the device, which fails; leave it out");
+    train.fail(
+        "precompute_ref_log_probs",
+        "before 1.9, TRL runs the model before DeepSpeed has moved it to the device, which fails; use 1.9 or later");
   }
+  loss.precomputes_late = !Release(sources).since(job.is<Dpo>() ? Version{0, 29} : Version{1, 9});
   loss.precomputed_batch =
       train.count("precompute_ref_batch_size", std::max(job.batch, job.eval_batch.value_or(1)), {1, kLargestBatch});
   return loss;

@@ -37,7 +37,7 @@ void refuse_for_fsdp(const Sources& sources, const Job& job) {
 void refuse_for_liger(const Fields& train, const Scenario& scenario) {
   if (scenario.job.is<RewardModelling>()) {
     train.fail("use_liger_kernel",
-               "Liger gives the reward model a language model's forward pass, which fails; leave it out");
+               "Liger gives the reward model a language model's forward pass, which fails; set it to false");
   }
   if (const Family& family = *scenario.model.family; !family.ecosystem.liger.loss) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", family.type));

@@ -63,6 +63,7 @@ class Fsdp2 final : public FsdpEngine {
     // (fsdp2_load_full_state_dict).
     const Parameter& head = *model.module().lm_head->own_parameters().front();
     if (config.fills_from_rank0 && head.owner != model.module().lm_head->id()) make_shard(head);
+    last_filled_ = {};
     std::vector<std::pair<std::size_t, Tensor*>> shards(model.all().size());  // with their units
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       for (std::size_t i = 0; const Parameter* parameter : units_[unit].parameters) {
@@ -234,6 +235,7 @@ class Fsdp2 final : public FsdpEngine {
     const Count short_chunks = config_.fills_from_rank0 ? config_.group - rows / ceil_div(rows, config_.group) : 0;
     const Tensor whole = temporary_for(parameter, "weight", Role::weights,
                                        parameter.tensor.has_data() ? 0 : parameter.numel_of_one(), dtype);
+    last_filled_ = config_.fills_from_rank0 && runtime().behaviour.fsdp2_fills_overlap ? whole : Tensor();
     // Rank 0 pads each short or empty chunk before it scatters (tensor/placement_types.py, Shard._shard_tensor).
     std::vector<Tensor> padded(short_chunks);
     for (Tensor& chunk : padded) {
@@ -369,6 +371,7 @@ class Fsdp2 final : public FsdpEngine {
   std::vector<ParameterGroup> groups_;  // by unit
   std::vector<std::size_t> finished_;   // the units, as forward left them
   std::vector<Tensor> whole_heads_;
+  Tensor last_filled_;
   Tensor last_arrived_;
   Tensor last_reduced_;
   bool reduces_ = true;
@@ -378,7 +381,7 @@ class Fsdp2 final : public FsdpEngine {
       references.add(Holder::fsdp_gathered, group.arriving, group.gathered);
       references.add(Holder::fsdp_gradients, group.sharded_gradients);
     }
-    references.add(Holder::fsdp_gathered, last_arrived_, whole_heads_);
+    references.add(Holder::fsdp_gathered, last_filled_, last_arrived_, whole_heads_);
     references.add(Holder::fsdp_buckets, last_reduced_);
   }};
 };

@@ -3,7 +3,9 @@
 namespace memplan {
 
 LoadedShards::LoadedShards(const TunedModel& model, const DeepSpeed& config, DType dtype, Count ranks)
-    : Shards(model, config, ranks), checkpoint_dtype_(model.base().front()->tensor.dtype()) {
+    : Shards(model, config, ranks),
+      checkpoint_dtype_(model.base().front()->tensor.dtype()),
+      passes_through_fp32_(config.passes_through_fp32) {
   if (const Offload& offload = config.parameter_offload; offload.to_nvme()) {
     swap_buffers_ =
         buffer("swap buffers", Role::weights, offload.buffer_count * offload.buffer_size, dtype, Place::host);
@@ -52,6 +54,7 @@ void LoadedShards::load_partitioned(const TunedModel& model, DType dtype) {
 // A weight is made in the checkpoint's dtype, and then cast.
 Tensor LoadedShards::build(const Parameter& like, DType dtype) const {
   const Tensor first = temporary_for(like, "weight", Role::weights, like.numel_of_one(), checkpoint_dtype_);
+  if (passes_through_fp32_) temporary_for(like, "weight", Role::weights, like.numel_of_one(), DType::fp32);
   return dtype == checkpoint_dtype_ ? first : temporary_for(like, "weight", Role::weights, like.numel_of_one(), dtype);
 }
 

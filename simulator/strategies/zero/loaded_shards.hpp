@@ -21,6 +21,7 @@ class LoadedShards : public Shards {
   void build_untied(const Parameter& like, DType dtype) const;
 
   DType checkpoint_dtype_;
+  bool passes_through_fp32_;
   Tensor swap_buffers_;
 };
 
