@@ -143,7 +143,7 @@ def test_attention_is_eager_where_torch_has_no_sdpa(memplan):
 
 def test_an_empty_value_in_a_config_is_no_default(memplan):
     memplan.write("job.yaml", "model: Qwen3-8B\ntuner_type: lora\ndeepspeed:\n")
-    assert "leave the key out" in memplan.error("check", "job.yaml", *A100)
+    assert "give it a value" in memplan.error("check", "job.yaml", *A100)
 
 
 def test_kto_needs_its_accumulation_spelled_out(memplan):

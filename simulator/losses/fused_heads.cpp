@@ -134,14 +134,14 @@ struct ChunkKind {
   bool caps_logits = false;
 };
 
-// _chunk. A recomputation stops before the entropy, whose tensors no gradient needs.
-Tensor chunk_loss(const Tensor& hidden, const Tensor& weight, ChunkKind kind, bool with_entropy) {
+// _chunk. Its entropy is only logged, but a recomputation goes through that too.
+Tensor chunk_loss(const Tensor& hidden, const Tensor& weight, ChunkKind kind) {
   const DType dtype = kind.widens_weight ? DType::fp32 : hidden.dtype();
   Tensor logits = matmul({to(hidden, dtype), transpose(to(weight, dtype), 0, 1)});
   if (!kind.widens_weight) logits = to(logits, DType::fp32);
   if (kind.caps_logits) cap_softly(logits);
   const Tensor log_probabilities = log_softmax(autocast_up(logits));
-  if (with_entropy) mul({exp(log_probabilities), log_probabilities});
+  mul({exp(log_probabilities.detach()), log_probabilities.detach()});
   return sum(gather(log_probabilities), 0);
 }
 
@@ -153,8 +153,9 @@ Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind
     Tensor loss;
     {
       const Scoped with_grad(runtime().grad_enabled, true);
+      const Scoped<SavedTensorHooks*> not_offloaded(runtime().saved_tensor_hooks, nullptr);
       const Autocast autocast(autocast_dtype);
-      loss = chunk_loss(slice(hidden, 0, rows), weight, kind, false);
+      loss = chunk_loss(slice(hidden, 0, rows), weight, kind);
     }
     backward(loss, empty_like("ones", loss));
   });
@@ -183,7 +184,7 @@ FusedHead checkpointed_head(const CheckpointedLoss& loss) {
     const Tensor rows = labelled_rows(contiguous(without_last_token(hidden)), 0);
     for_each_chunk(rows.size(0), kCheckpointedRows, [&](Count count) {
       const Scoped no_grad(runtime().grad_enabled, false);
-      chunk_loss(slice(rows, 0, count), weight, kind, true);
+      chunk_loss(slice(rows, 0, count), weight, kind);
     });
     Tensor total = empty("nll_loss", Shape{}, DType::fp32);
     on_backward(total, {rows, weight}, {rows},

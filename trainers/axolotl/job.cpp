@@ -51,7 +51,7 @@ bool reenters(const Sources& sources) {
   const Fields train(sources.train);
   if (const std::optional<bool> asked = asks_for_reentry(train)) return *asked;
   if (train.is_active("rl")) return false;
-  if (train.is_active(kUnfrozen)) return !sources.stack.is_at_least("transformers", {5});  // transformers' own default
+  if (train.is_active(kUnfrozen)) return sources.stack.behaviour.checkpoints_reenter_by_default;
   return !since(sources, {0, 21}) ||
          (sources.deepspeed && Fields(*sources.deepspeed).section("zero_optimization").count("stage", 0, {0, 3}) == 3);
 }

@@ -146,6 +146,10 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   // TRL adds these adapters, after Axolotl's own casts. core/builders/rl.py then narrows all weights for FSDP.
   recipe.redraws_adapters = false;
   recipe.embeddings_require_gradients = since(sources, {0, 17});  // Before, load_adapter was not called for rl.
+  // TRL's trainer/dpo_trainer.py, DPOTrainer.__init__, and KTO's.
+  if (job.zero_stage() == 3 && trl >= Version{1, 9} && job.checkpointing == Checkpointing::non_reentrant) {
+    job.checkpointing = Checkpointing::reentrant;
+  }
   const std::vector<Cast> own = std::exchange(recipe.casts_before_adapters, {});
   prepare_like_trl(trl, scenario.model.quantization, job);
   recipe.casts_before_adapters.insert(recipe.casts_before_adapters.begin(), own.begin(), own.end());

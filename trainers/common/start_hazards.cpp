@@ -114,7 +114,7 @@ void mend_start_hazard(const std::string& id, const KeyTable& keys, const std::v
   if (id == kPackage) {
     for (const std::string& package : sources.trainer->packages(sources)) sources.stack.missing.erase(package);
   }
-  if (id == kLoadsAhead) sources.environment[kSerialLoading] = "1";
+  if (id == kLoadsAhead) sources.environment.insert_or_assign(kSerialLoading, std::string("1"));
   if (id != kKey) return;
   for (const std::string& key : unknown_keys(sources, keys)) sources.train.erase(key);
   const Document given = sources.train;
