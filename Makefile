@@ -1,6 +1,7 @@
 BUILD_PACKAGES = g++ cmake ninja-build ccache libcli11-dev libfmt-dev libyaml-cpp-dev nlohmann-json3-dev \
   libboost-dev libcurl4-openssl-dev
 PYTHON = build/venv/bin/python
+TRAINER = llamafactory
 
 .PHONY: all run test sanitize lint fuzz cross-check validate measure accuracy benchmark tools clean
 
@@ -48,8 +49,8 @@ lint: tools
 	scripts/lint.sh
 
 validate: tools
-	validation/setup.sh
-	$(PYTHON) -m validation random $(VALIDATE)
+	validation/setup.sh $(TRAINER)
+	$(PYTHON) -m validation random --trainer $(TRAINER) $(VALIDATE)
 
 measure: build/venv/installed
 	$(PYTHON) -m validation bundle build/memplan-measure.tar.gz

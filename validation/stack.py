@@ -67,7 +67,7 @@ def trainer_options(case: Case) -> list[str]:
 
 def environment_of(overlays: tuple[Path, ...]) -> dict[str, str]:
     if not all(path.exists() for path in (PYTHON, *overlays)):
-        raise StackError(f"no stack at {PYTHON}: validation/setup.sh installs it")
+        raise StackError(f"this stack is not in {PREFIX}: `validation/setup.sh TRAINER` installs a trainer's stacks")
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *overlays])), "PYTHONUNBUFFERED": "1"}
 
 
