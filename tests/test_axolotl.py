@@ -149,7 +149,12 @@ def test_zero3_builds_in_float32_while_the_precision_is_auto(memplan):
 def test_quantized_loading_is_in_doubt_where_the_16_bit_weights_do_not_fit(memplan):
     keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True, "model": "Qwen3-14B"}
     older, card = release("0.15.0"), ["--device", "rtx-4090"]
-    options = [[*older, *card], [*older, *card, "--env", "HF_DEACTIVATE_ASYNC_LOAD=1"], [*release("0.16.0"), *card], older]
+    options = [
+        [*older, *card],
+        [*older, *card, "--env", "HF_DEACTIVATE_ASYNC_LOAD=1"],
+        [*release("0.16.0"), *card],
+        older,
+    ]
     assert [check(memplan, *each, **keys)["verdict"] for each in options] == ["tight", "fits", "fits", "fits"]
 
 

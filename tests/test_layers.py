@@ -15,7 +15,9 @@ MAY_INCLUDE = {
 }
 CORE = ("model_specs", "simulator", "planner")
 STRING = re.compile(r"""'(?:\\.|[^'\\])'|R"\(((?s:.*?))\)"|"((?:\\.|[^"\\\n])*)"|//(.*)""")
-TRAINER_NAME = re.compile(r"llama.?factory|\btrl\b|swift|axolotl|mcore_adapter|USE_MCA|OPTIM_TORCH|FORCE_TORCHRUN", re.IGNORECASE)
+TRAINER_NAME = re.compile(
+    r"llama.?factory|\btrl\b|swift|axolotl|mcore_adapter|USE_MCA|OPTIM_TORCH|FORCE_TORCHRUN", re.IGNORECASE
+)
 OUTSIDE_WORLD = re.compile(
     r"std::(async|j?thread|[io]?fstream|cin|cout|cerr|getenv)\b|\b(dlopen|popen|fopen|fmt::print)\("
     r"|(fs|filesystem)::(exists|is_\w+|absolute|current_path|directory_iterator)\b"

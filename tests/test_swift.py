@@ -13,6 +13,7 @@ QWEN = "model=Qwen3-8B"
 SHORT = ["--tokens", 64]
 # What LoRA adds to one layer of Qwen3-8B for each unit of rank: q, k, v, o, gate, up and down.
 LORA_OF_LAYER = 2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 12288)
+MLP = 3 * 4096 * 12288
 
 
 def check(memplan, line, *options):
@@ -49,6 +50,33 @@ def test_full_tuning_keeps_the_checkpoints_dtype(memplan):
     report = memplan.json("check", QWEN, "tuner_type=full", *A100, *SHORT)
     # Weights and Adam's two moments, each in 16 bits.
     assert report["tensors"]["resident_bytes"] == pytest.approx(3 * 2 * QWEN_PARAMETERS, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("keys", "frozen"),
+    [
+        (["freeze_parameters=[model.embed_tokens]"], 151936 * 4096),
+        (["freeze_parameters=[embed_tokens]"], 0),  # A listed name is the start of a parameter's.
+        (["freeze_parameters_regex=mlp"], 36 * MLP),
+        (["freeze_parameters_regex=mlp", "trainable_parameters=[model.layers.1.]"], 35 * MLP),
+        (["freeze_parameters_regex=mlp", "trainable_parameters=[model.layers.1]"], 25 * MLP),  # also 10 to 19
+    ],
+)
+def test_full_tuning_freezes_parameters_by_name(memplan, keys, frozen):
+    report = memplan.json("check", QWEN, "tuner_type=full", *keys, *A100, *SHORT)
+    assert report["parameters"]["trainable"] == QWEN_PARAMETERS - frozen
+
+
+def test_a_pattern_takes_the_place_of_the_listed_targets(memplan):
+    keys = ["tuner_type=lora", "target_modules=[q_proj]", r"target_regex=.*layers\.[01]\.mlp\..*_proj"]
+    assert memplan.json("check", QWEN, *keys, *A100, *SHORT)["parameters"]["trainable"] == 2 * 8 * 3 * (4096 + 12288)
+
+
+def test_lora_llm_adapts_the_decoder_and_trains_the_rest_whole(memplan):
+    report = memplan.json("check", "model=Qwen3-VL-8B", "max_length=2048", "tuner_type=lora_llm", *A100)
+    # Of its 8,767,123,696 parameters, the decoder's are those of Qwen3-8B.
+    assert report["parameters"]["trainable"] == 36 * 8 * LORA_OF_LAYER + 8767123696 - QWEN_PARAMETERS
+    assert "vision tower" in memplan.error("check", QWEN, "tuner_type=lora_llm", *A100)
 
 
 @pytest.mark.parametrize(

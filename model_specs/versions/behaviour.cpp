@@ -134,6 +134,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .adapts_experts_in_one_product = since("peft", {0, 21}),
 
       .gptq_unpacks_in_steps = !since("transformers", {4, 49}),
+      .bitsandbytes_holds_scales = stack.versions.contains("bitsandbytes") && since("bitsandbytes", {0, 50}),
       .liger_sums_in_place = !since("liger-kernel", {0, 6, 2}),
       .liger_sums_into_fp32 = since("liger-kernel", {0, 8, 1}) && since("torch", {2, 8}),
       .liger_reuses_buffers = since("liger-kernel", {0, 8, 3}),

@@ -250,6 +250,9 @@ struct Behaviour {
   // GPTQ weights run on AutoGPTQ, which unpacks them with plain operators for all but the shortest samples
   // (auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py, QuantLinear.forward).
   bool gptq_unpacks_in_steps = false;
+  // bitsandbytes holds two fp32 copies of quantized scales until the forward product is made (backends/cuda/ops.py,
+  // _dequant_linear_fallback).
+  bool bitsandbytes_holds_scales = false;
 
   // Liger and flash-linear-attention
 

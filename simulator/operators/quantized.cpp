@@ -20,6 +20,8 @@ Tensor linear_4bit(const Tensor& input, const QuantizedWeight& weight, const Ten
     const Scoped no_grad(runtime().grad_enabled, false);
     const Scoped plain(runtime().zero3_linear, false);
     const Tensor dense = to(weight.dequantize(), x.dtype());
+    const bool holds_scales = weight.format->quantizes_scales && runtime().behaviour.bitsandbytes_holds_scales;
+    const Tensor scales = empty("dequantize", {holds_scales ? 2 : 0, weight.scales()}, DType::fp32);
     y = linear(x, dense, bias ? to(bias, x.dtype()) : bias);
   }
   on_backward(y, {x}, {}, [&weight, view = weight.packed.detach()](const Node& node, const Tensor& grad) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "simulator/tensors/holding.hpp"
@@ -27,12 +28,16 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
     node.packed_as = next_node_++;
     for (std::size_t slot = 0; slot < kMaxSaved; ++slot) {
       if (!node.saved[slot]) continue;
+      // With nothing left to unpack, it takes the next backward pass for its own, even that of a checkpoint.
+      if (waiting_.empty()) own_depth_ = running_.size() + 1;
+      waiting_.insert(node.packed_as);
       ++last_id_;
       if (!stays(node.saved[slot])) send_off(node, slot);
     }
   }
 
   void unpack(Node& node) override {
+    waiting_.erase(node.packed_as);
     for (auto [entry, end] = sent_.equal_range(node.packed_as); entry != end; entry = sent_.erase(entry)) {
       node.saved[entry->second.slot] = bring_back(entry->second);
     }
@@ -99,7 +104,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
   Tensor bring_back(const Sent& sent) {
     free_addresses_ = 0;
     // The backward pass of a reentrant checkpoint is another graph, whose nodes let go of nothing.
-    if (Running& node = running_.back(); !std::exchange(node.has_unpacked, true) && running_.size() == 1) {
+    if (Running& node = running_.back(); !std::exchange(node.has_unpacked, true) && running_.size() == own_depth_) {
       node.earlier = returns_;
       if (config_.uses_stream) last_node_ = Ref(node.node);
     }
@@ -119,6 +124,8 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
   Count last_id_ = 0;
   Count returns_ = 0;
   Count free_addresses_ = 0;
+  std::size_t own_depth_ = 1;
+  std::set<std::size_t> waiting_;          // the nodes that have yet to unpack
   std::multimap<std::size_t, Sent> sent_;  // by node
   std::map<Count, Tensor> recent_;         // by id; their copies may still be under way
   std::map<Count, Tensor> brought_back_;   // in the order of their return

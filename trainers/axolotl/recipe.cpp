@@ -169,6 +169,10 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
   apply_loading(sources, job, scenario.model);
   // The Trainer is not told of Liger, and so leaves an evaluation its logits.
   scenario.stack.behaviour.evaluation_skips_logits = false;
+  // Axolotl pins bitsandbytes (pyproject.toml).
+  if (!sources.stack.versions.contains("bitsandbytes")) {
+    scenario.stack.behaviour.bitsandbytes_holds_scales = since(sources, {0, 19});
+  }
   const bool cuts_loss = uses_cut_cross_entropy(sources) && is_language_modelling(job.objective);
   // core/trainers/base.py, _get_dataloader, drops the mask of packed rows, unless they come from a stream.
   const bool drops_mask = since(sources, {0, 11}) && !job.is<Pretraining>() && !train.flag("streaming");
