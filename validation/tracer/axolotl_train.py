@@ -22,8 +22,8 @@ from validation.tracer import launchers, training
 from validation.tracer.hollow_cuda import returning
 
 # Axolotl imports these, and the traced jobs never call them. Without the first, no telemetry can leave.
-UNUSED = ("posthog", "evaluate", "wandb", "zstandard", "fastcore", "fastcore.parallel", "numba")
-UNUSED += ("axolotl.utils.mistral", "axolotl.utils.mistral.mistral3_processor")
+UNUSED = ["posthog", "evaluate", "wandb", "zstandard", "fastcore", "fastcore.parallel", "numba"]
+UNUSED += ["axolotl.utils.mistral", "axolotl.utils.mistral.mistral3_processor"]
 QUIET = {"AXOLOTL_DO_NOT_TRACK": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 
 
@@ -60,7 +60,7 @@ def stand_in_for_other_ranks() -> None:
 
 def skip_compiled_optimizer() -> None:
     """torchao's AdamW updates each tensor with kernels that torch.compile makes."""
-    importlib.import_module("torchao.optim.adam").single_param_adam = returning(None)
+    vars(importlib.import_module("torchao.optim.adam"))["single_param_adam"] = returning(None)
 
 
 def samples_of(args: dict[str, Any], tokens: int) -> list[dict[str, Any]]:
