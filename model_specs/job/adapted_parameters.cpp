@@ -1,5 +1,7 @@
 #include "model_specs/job/adapted_parameters.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "model_specs/job/setting.hpp"
@@ -35,9 +37,10 @@ void convert_targets(const Lora& lora, const ModelSpec& model, const Behaviour& 
   const auto is_named = [&](const std::string& name) {
     for (const std::string& target : targets) {
       if (!target.ends_with('.' + name)) continue;
-      throw SettingError(Setting::lora_targets, target +
-                                                    ": from 0.19 on, PEFT reads this as a name among the stacked " +
-                                                    "experts, which is not modelled; write " + name + " alone");
+      throw SettingError(Setting::lora_targets,
+                         fmt::format("{}: from 0.19 on, PEFT reads this as a name among the stacked experts, "
+                                     "which is not modelled; write {} alone",
+                                     target, name));
     }
     const bool is_among = std::ranges::count(targets, name) > 0;
     if (is_among && !behaviour.converted_targets_stay_on_layers) adapted.lost_targets.push_back(name);

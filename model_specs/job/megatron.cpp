@@ -28,8 +28,9 @@ std::vector<std::pair<Count, const char*>> cut_widths(const ModelSpec& model, co
   if (const ExpertsSpec* experts = model.experts()) {
     widths.emplace_back(experts->shared_width, "channels of the shared expert");
   }
-  if (const DeltaRuleSpec* rule = model.delta_rule(); rule != nullptr && layout.cuts_linear_attention)
+  if (const DeltaRuleSpec* rule = model.delta_rule(); rule != nullptr && layout.cuts_linear_attention) {
     widths.emplace_back(rule->key_heads, "linear-attention heads");
+  }
   return widths;
 }
 

@@ -27,8 +27,9 @@ bool has_loose_experts(const Scenario& scenario) {
 
 // How far the loader gets ahead depends on the disk. At worst all of the 16-bit weights arrive first.
 bool may_fill_device_as_it_loads(const Scenario& scenario) {
-  if (!scenario.stack.behaviour.loads_ahead_of_quantizing || !scenario.model.quantization.is_bitsandbytes())
+  if (!scenario.stack.behaviour.loads_ahead_of_quantizing || !scenario.model.quantization.is_bitsandbytes()) {
     return false;
+  }
   Recording unused;
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
   const Bytes whole = TunedModel(scenario).counts().total * size_of(scenario.model.dtype);

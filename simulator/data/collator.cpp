@@ -97,8 +97,9 @@ BatchShape collate_ragged(const Scenario& scenario, Count samples, Count tokens)
   BatchShape batch = collate(scenario, samples, tokens);
   batch.unlabelled = 0;
   if (!scenario.job.packs && !scenario.job.is_padding_free && tokens > 1 &&
-      (scenario.job.recipe.padding_multiple > 1 || samples > 1))
+      (scenario.job.recipe.padding_multiple > 1 || samples > 1)) {
     batch.padding = 1;
+  }
   // A batch with no picture gets the dummy's tokens on top of the cutoff, so the worst batch is that long.
   if (const Media& media = scenario.media;
       scenario.model.vision && media.fills_sample && tokens_of_dummy(media, *scenario.model.vision) > 0) {

@@ -58,8 +58,9 @@ void SparseMoe::add_router() {
   router_ = make<Module>(spec_.router == Router::biased ? "router" : "gate");
   const Parameter& weight = router_->add_parameter("weight", {spec_.count, model_.hidden_size});
   const bool computes_in_fp32 = spec_.router == Router::fp32_linear || spec_.router == Router::fp32_sigmoid;
-  if (computes_in_fp32 && behaviour.routers_stay_in_fp32 && !model_.fused.is_megatrons)
+  if (computes_in_fp32 && behaviour.routers_stay_in_fp32 && !model_.fused.is_megatrons) {
     weight.tensor.impl()->dtype = DType::fp32;
+  }
   if (spec_.router == Router::biased) router_->add_parameter("bias", {spec_.count});
 }
 

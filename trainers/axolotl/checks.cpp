@@ -109,8 +109,9 @@ void refuse_inputs(const Sources& sources) {
   const Fields train(sources.train);
   for (const std::string& plugin : train.list("plugins")) {
     const bool only_logs = plugin.ends_with(".SwanLabPlugin") || plugin.ends_with(".LMEvalPlugin");
-    if (plugin != kLigerPlugin && plugin != kCutPlugin && !only_logs)
+    if (plugin != kLigerPlugin && plugin != kCutPlugin && !only_logs) {
       train.fail("plugins", plugin + " is not modelled");
+    }
   }
   if (sources.accelerate && Fields(*sources.accelerate).text("distributed_type") == "FSDP") {
     throw InputError(sources.accelerate->source() +

@@ -25,7 +25,7 @@ struct Arguments {
 };
 
 // click and Fire both take `--key=value`, `--key value`, and a switch alone or after `no`.
-void add_option(std::string name, std::optional<std::string> value, Arguments& found) {
+void add_option(std::string name, const std::optional<std::string>& value, Arguments& found) {
   std::ranges::replace(name, '-', '_');
   const bool is_negated = !value && name.starts_with("no") && !train_keys().knows(name);
   if (is_negated) name.erase(0, name.starts_with("no_") ? 3 : 2);

@@ -86,8 +86,9 @@ PictureLimits read_picture_limits(const Sources& sources) {
   constexpr Count kLargestSide = 3584;
   constexpr Count kMostFrames = 768;
   const Fields train(sources.train);
-  if (train.is_list("image_size"))
+  if (train.is_list("image_size")) {
     train.fail("image_size", "a width and a height are not modelled; give the longer one");
+  }
   const Count side = train.count("image_size", kLargestSide, {1, 1 << 16});
   return {.least_image_pixels = train.has("image_size") ? side * side : 0,
           .most_image_pixels = side * side,

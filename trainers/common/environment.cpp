@@ -66,8 +66,9 @@ AllocatorSettings read_allocator(const std::string& variable, const std::string&
       settings.max_non_split_rounding = number_in(value, 20, 1e9, where) * kMiB;
     } else if (!is_ascend && name == "roundup_power2_divisions" && parts.size() == 2) {
       settings.divisions = number_in(value, 0, 1024, where);
-      if ((settings.divisions & (settings.divisions - 1)) != 0)
+      if ((settings.divisions & (settings.divisions - 1)) != 0) {
         throw InputError("--env " + where + ": write a power of 2");
+      }
     } else if (name == "garbage_collection_threshold") {  // inert, since the job sets no memory fraction
       number_in(value, 0, 1, where);
       limits_cache = true;

@@ -238,8 +238,9 @@ Ranks ranks_of_accelerate(const Call& call, Request& request) {
   for (const auto& [name, kind] :
        {std::pair("multi_gpu", "MULTI_GPU"), {"use_fsdp", "FSDP"}, {"use_deepspeed", "DEEPSPEED"}}) {
     if (!call.has(name)) continue;
-    if (++kinds > 1)
+    if (++kinds > 1) {
       throw InputError("accelerate launch: it takes only one of --multi_gpu, --use_fsdp and --use_deepspeed");
+    }
     flags.push_back(fmt::format("distributed_type={}", kind));
   }
   for (const auto& [name, value] : call.options) {

@@ -226,8 +226,9 @@ void add_variables_and_ranks(const ShellCommand& job, LauncherCall call, const P
   Launch& launch = request.launch;
   Environment environment = read_environment(request.environment);
   for (const auto& [name, value] : job.environment) {
-    if (environment.emplace(name, as_written(value)).second && !is_known(value))
+    if (environment.emplace(name, as_written(value)).second && !is_known(value)) {
       launch.unknown_variables.push_back(name);
+    }
   }
   if (program.launcher) {
     Words started = program.launcher(request, environment, host);

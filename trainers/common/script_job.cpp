@@ -65,8 +65,9 @@ Role role_of(const Words& words) try {
   };
   const bool is_trainer = !foreign_owner(program).empty() || std::ranges::any_of(trainers(), is_own);
   const bool is_named_so = is_script && has_any(work, "train finetun sft dpo");
-  if ((is_trainer || is_named_so || call.launcher > Launcher::python) && !has_any(work, kOtherWork))
+  if ((is_trainer || is_named_so || call.launcher > Launcher::python) && !has_any(work, kOtherWork)) {
     return Role::trains;
+  }
   const bool is_missing_script = is_among(program, "bash sh sbatch") || has_script_ending(program);
   return is_trainer || is_script || is_missing_script || !is_known(program) ? Role::may_train : Role::other;
 } catch (const InputError&) {
@@ -99,8 +100,9 @@ void refuse_several(const std::vector<ShellCommand>& jobs) {
   const ShellCommand first = essence_of(jobs.front());
   for (const ShellCommand& job : jobs) {
     const ShellCommand other = essence_of(job);
-    if (other.words == first.words && other.environment == first.environment && other.written == first.written)
+    if (other.words == first.words && other.environment == first.environment && other.written == first.written) {
       continue;
+    }
     if (job.script.empty()) {
       throw InputError("the command after --: a second command trains with other settings; give one at a time");
     }
@@ -188,8 +190,9 @@ std::vector<std::string> settled_arguments(std::span<const std::string> words, c
     const bool is_replaced =
         std::ranges::any_of(request.overrides, [&](const auto& own) { return key_in(own) == key; });
     // Such a word may hold any number of further flags.
-    if (key.empty() || (is_all_unknown(word) && (!is_first_value || (type == Argument::Type::flag && !is_replaced))))
+    if (key.empty() || (is_all_unknown(word) && (!is_first_value || (type == Argument::Type::flag && !is_replaced)))) {
       refuse_unknown(word, is_first_value ? key : "");
+    }
     const bool names_model = key == trainer.key_of(Setting::model) && is_known(word.substr(word.rfind('/') + 1));
     const bool matters =
         (keys.moves_memory(key.substr(0, key.find('.'))) && !key.ends_with("dataset") && !names_model) ||
@@ -197,9 +200,10 @@ std::vector<std::string> settled_arguments(std::span<const std::string> words, c
     if (matters && !is_replaced) refuse_unknown(word, key);
     if (!is_replaced && type != Argument::Type::whole && type != Argument::Type::number) continue;
     settled.resize(settled.size() - (is_first_value ? 2 : 1));
-    if (!is_replaced)
+    if (!is_replaced) {
       request.launch.assumptions.push_back(fmt::format(
           "{} is left out, since only your shell could tell what {:.60} holds", key, as_written(first_unknown(word))));
+    }
   }
   return settled;
 }

@@ -40,7 +40,7 @@ std::size_t wrapper_length(std::span<const std::string> words) {
 
 std::vector<std::string> ShellInterpreter::values_of(const std::string& name) {
   if (const auto found = state_.variables.find(name); found != state_.variables.end()) {
-    for (const std::string& value : found->second) spend(value.size() + sizeof(value));
+    for (const std::string& value : found->second) spend(value.size() + sizeof(std::string));
     return found->second;
   }
   const std::vector<std::string>& arguments = state_.variables["@"];
@@ -232,10 +232,12 @@ bool ShellInterpreter::jump(const std::string& name, Words arguments) {
   const std::int64_t number = arguments.empty() ? 0 : as_integer(arguments.front()).value_or(0);
   // Such a check is of the machine or of the script's arguments, and the job is what starts once it has passed.
   if (name == "exit" && number != 0 && conditions_ > doubts_) return true;
-  if (number > 1 && (name == "break" || name == "continue"))
+  if (number > 1 && (name == "break" || name == "continue")) {
     throw ShellError{fmt::format("`{} {}` is not read", name, number)};
-  if (name != "exit")
+  }
+  if (name != "exit") {
     (name == "return" ? jumps_.returned : name == "break" ? jumps_.broken : jumps_.continued).merge(saved());
+  }
   state_.is_reached = false;
   return true;
 }
@@ -358,8 +360,9 @@ Success ShellInterpreter::run_program(Words words) {
                                                  : printed_by(words, input_, *this);
   output_ += printed && doubts_ == doubts_of_output_ ? *printed : unknown("$(" + name + ')');
   spend(printed.value_or("").size());
-  for (const std::string& path : files_written_by(words))
+  for (const std::string& path : files_written_by(words)) {
     note_file(path, name == "tee" && !is_option(words[1]) ? std::optional(input_) : std::nullopt);
+  }
   if (name == "ln" && words.size() == 4 && !is_known(words[3])) {
     // A link with an unknown name means what it leads to.
     for (auto& [variable, values] : state_.variables) std::ranges::replace(values, words[3], words[2]);

@@ -26,8 +26,8 @@ void ShellState::merge(const ShellState& other) {
 std::size_t ShellState::bytes() const {
   std::size_t sum = 0;
   for (const auto& [name, values] : variables) {
-    sum += sizeof(name) + name.size();
-    for (const std::string& value : values) sum += sizeof(value) + value.size();
+    sum += sizeof(std::string) + name.size();
+    for (const std::string& value : values) sum += sizeof(std::string) + value.size();
   }
   return sum;
 }

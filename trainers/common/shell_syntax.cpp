@@ -66,8 +66,9 @@ class Parser {
 
   [[noreturn]] void fail(const std::string& cause) { throw ShellError{cause, line()}; }
   [[noreturn]] void fail_here() {
-    if (is_done() || at("\n"))
+    if (is_done() || at("\n")) {
       fail("the line ends where a word must follow; is a placeholder such as `<path>` left in it?");
+    }
     if (at("(") || at(")")) fail(fmt::format("`{}` is not read; put a value that has one in quotes", text_[at_]));
     fail(fmt::format("`{:.20}` is out of place", at_word() ? next_word() : trimmed(text_.substr(at_, 1))));
   }

@@ -212,10 +212,12 @@ class Expansion {
     } else if (is_counted || !text.empty()) {
       const std::string cause = first_unknown(fmt::format("{}", fmt::join(values, "")));
       if (!cause.empty()) return add_value(unknown(cause), quoting);
-      if (is_counted)
+      if (is_counted) {
         return add_value(std::to_string(is_list || values.empty() ? values.size() : values[0].size()), quoting);
-      for (std::string& value : values)
+      }
+      for (std::string& value : values) {
         value = (is_list ? std::nullopt : edited(value, text)).value_or(unknown(written));
+      }
     }
     if (values.empty() && (!is_list || is_joined)) add_value("", quoting);
     for (const std::string& value : values) {

@@ -33,8 +33,9 @@ Request with_config_variables(Request request, const Document& train, const Host
     words.emplace_back("swift");
     count_ranks(read_launcher(words), false, environment, request);
   }
-  if (!Fields(train).flag("use_hf") && !is_enabled(environment, "USE_HF"))
+  if (!Fields(train).flag("use_hf") && !is_enabled(environment, "USE_HF")) {
     environment.insert_or_assign(kModelScope, std::string("1"));
+  }
   request.environment.clear();
   for (const auto& [name, value] : environment) request.environment.push_back(fmt::format("{}={}", name, value));
   return request;

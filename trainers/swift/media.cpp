@@ -65,8 +65,9 @@ Media read_media(const Sources& sources) {
   Media media = media_of(request, read_picture_limits(sources), tower, sources.tokens.has_value());
   // template/base.py, _get_inputs_embeds_hf, shows the tower a black picture where a batch has none, and
   // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so under DeepSpeed.
-  if (is_embedded_ahead(model) || (!tower.has_fixed_size() && sources.deepspeed))
+  if (is_embedded_ahead(model) || (!tower.has_fixed_size() && sources.deepspeed)) {
     media.dummy = square_picture(56, tower);
+  }
   media.dummy_takes_tokens = false;
   return media;
 }

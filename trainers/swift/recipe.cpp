@@ -128,8 +128,9 @@ std::vector<Cast> casts_of_adapters(const Sources& sources, const Scenario& scen
   std::vector<Cast> casts;
   if (scenario.model.dtype == DType::fp16) casts.push_back({Cast::Of::trainable, DType::fp32});
   const bool is_bf16 = dtype_in(Fields(sources.train), "lora_dtype", DType::fp32) == DType::bf16;
-  if (is_bf16 && Release(sources.stack).keeps_adapter_dtype() && !scenario.job.lora.trains_tower_whole)
+  if (is_bf16 && Release(sources.stack).keeps_adapter_dtype() && !scenario.job.lora.trains_tower_whole) {
     casts.push_back({Cast::Of::adapters, DType::bf16});
+  }
   return casts;
 }
 

@@ -22,8 +22,9 @@ void refuse_for_quantization(const Fields& train, const Scenario& scenario) {
   }
   if (!weights.packs()) return;
   if (job.tuning == Tuning::full) train.fail("tuner_type", "quantized weights train only through adapters; use lora");
-  if (scenario.cluster.device.platform == Platform::ascend)
+  if (scenario.cluster.device.platform == Platform::ascend) {
     train.fail(key, "quantized weights on Ascend are not modelled");
+  }
   if (job.zero_stage() != 3 && job.fsdp() == nullptr) return;
   if (weights.method != Method::bnb4 || (job.fsdp() != nullptr && job.fsdp()->version == 2)) {
     train.fail(key, "of quantized weights, only bitsandbytes' 4 bits are modelled under ZeRO-3 and FSDP 1");
@@ -40,8 +41,9 @@ void refuse_for_liger(const Fields& train, const Scenario& scenario) {
   if (!model.family->ecosystem.liger.loss) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
   }
-  if (model.head.labels > 0)
+  if (model.head.labels > 0) {
     train.fail("use_liger_kernel", "Liger gives a classifier a forward pass that needs lm_head");
+  }
   if (scenario.job.is<Kto>()) train.fail("use_liger_kernel", "Liger's loss for KTO is not modelled");
 }
 

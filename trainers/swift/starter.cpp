@@ -12,8 +12,9 @@ namespace {
 
 // These are in ms-swift's own list of datasets. The number takes so many samples.
 const char* demo_data_for(const Sources& sources) {
-  if (sources.command != "rlhf")
+  if (sources.command != "rlhf") {
     return sources.command == "pt" ? "swift/chinese-c4#500" : "AI-ModelScope/alpaca-gpt4-data-en#500";
+  }
   return Fields(sources.train).text("rlhf_type") == "kto"
              ? "AI-ModelScope/ultrafeedback-binarized-preferences-cleaned-kto#500"
              : "hjh0119/shareAI-Llama3-DPO-zh-en-emoji#500";

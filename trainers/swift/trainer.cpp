@@ -101,8 +101,9 @@ class Swift final : public BaseTrainer {
       needed.emplace_back("flash-attn");
     }
     if (train.flag("use_liger_kernel")) add_liger_packages(sources, needed);
-    if (train.text("quant_method") == "bnb" || train.text("optim").ends_with("bit"))
+    if (train.text("quant_method") == "bnb" || train.text("optim").ends_with("bit")) {
       needed.emplace_back("bitsandbytes");
+    }
     if (sources.model->vision && !sources.model->vision->has_fixed_size()) needed.emplace_back("qwen-vl-utils");
     return needed;
   }

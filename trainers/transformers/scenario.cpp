@@ -39,14 +39,16 @@ void refuse_for_weights(const Fields& train, const Scenario& scenario) {
                "PyTorch cannot unscale the gradients of 16-bit weights; load them as float32, or use DeepSpeed");
   }
   if (!model.quantization.packs()) return;
-  if (job.tuning != Tuning::lora)
+  if (job.tuning != Tuning::lora) {
     train.fail("use_lora", "the Trainer trains quantized weights only through adapters; set it to true");
+  }
   if (job.fsdp() || job.zero_stage() == 3) {
     throw InputError(
         "quantized weights under ZeRO-3 or FSDP depend on how the script stores and casts them, and are not modelled");
   }
-  if (scenario.cluster.device.platform == Platform::ascend)
+  if (scenario.cluster.device.platform == Platform::ascend) {
     throw InputError("quantized weights on Ascend are not modelled");
+  }
 }
 
 void refuse_combinations(const Fields& train, const Scenario& scenario) {

@@ -95,8 +95,9 @@ std::optional<Count> read_limit(const Fields& train, const Release& release) {
   }
   const bool limits_prompt =
       train.has("max_prompt_length") || (!train.mentions("max_prompt_length") && !is_old && !release.since({0, 28}));
-  if (!release.is("dpo") || !release.since({0, 12}) || !limits_prompt || !train.has("max_completion_length"))
+  if (!release.is("dpo") || !release.since({0, 12}) || !limits_prompt || !train.has("max_completion_length")) {
     return limit;
+  }
   const Range part{1, kLongestSample};
   return std::min(limit.value_or(kLongestSample),
                   train.count("max_prompt_length", 512, part) + train.count("max_completion_length", 0, part));
@@ -119,8 +120,9 @@ void read_packing(const Sources& sources, Job& job) {
   const bool keeps_positions =
       job.packs && release.since({0, 19}) &&
       train.choice("packing_strategy", {"bfd", "ffd", "bfd_split", "bfd-requeue", "wrapped"}) != "wrapped";
-  if (keeps_positions && (!release.since({1, 20}) || sources.model->delta_rule() != nullptr))
+  if (keeps_positions && (!release.since({1, 20}) || sources.model->delta_rule() != nullptr)) {
     job.is_padding_free = true;
+  }
   job.separates_packed = keeps_positions && !job.is_padding_free && job.attention == Attention::flash;
   job.recipe.masks_packed_rows = keeps_positions && !job.is_padding_free && !job.separates_packed;
   if (job.eval_batch && job.packs && !job.is_padding_free && !train.flag("eval_packing", true)) {

@@ -29,8 +29,9 @@ std::optional<Program> find_cli(std::span<const std::string> words) {
     return running(words.size() > 1 ? words[1] : "", "", 2);
   }
   const std::string folder = program.parent_path().string();
-  if (folder.ends_with("trl/scripts") || folder.ends_with("trl/commands/scripts"))
+  if (folder.ends_with("trl/scripts") || folder.ends_with("trl/commands/scripts")) {
     return running(program.stem(), ".py", 1);
+  }
   return std::nullopt;
 }
 

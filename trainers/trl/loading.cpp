@@ -70,8 +70,9 @@ Quantization read_bitsandbytes(const Fields& given) {
     return {.method = bnb8, .bits = 8};
   }
   if (!given.flag("load_in_4bit")) return {};
-  if (given.is_auto("dtype"))
+  if (given.is_auto("dtype")) {
     given.fail("dtype", "TRL hands it to bitsandbytes, which has no such type; write bfloat16");
+  }
   return {.method = bnb4, .bits = 4, .quantizes_scales = given.flag("use_bnb_nested_quant")};
 }
 

@@ -68,8 +68,9 @@ void refuse_for_quantization(const Sources& sources, const Scenario& scenario) {
                     : train.flag("load_in_8bit") ? "load_in_8bit"
                                                  : "model_name_or_path";
   if (job.tuning != Tuning::lora) train.fail(key, "quantized weights do not train; set use_peft");
-  if (scenario.cluster.device.platform == Platform::ascend)
+  if (scenario.cluster.device.platform == Platform::ascend) {
     train.fail(key, "quantized weights on Ascend are not modelled");
+  }
   if (job.zero_stage() == 3) train.fail(key, "quantized weights under ZeRO-3 are not modelled under TRL; use stage 2");
   if (job.fsdp()) refuse_quantized_shards(sources, scenario, key);
   if (job.half_precision == DType::fp16 && !job.deepspeed() && !job.recipe.casts_after_adapters.empty()) {
@@ -110,8 +111,9 @@ void refuse_inputs(const Sources& sources) {
   }
   const Fields train(sources.train);
   for (const std::string& key : train.keys()) {
-    if (!train_keys().knows(key))
+    if (!train_keys().knows(key)) {
       train.fail(key, "TRL has no such key; the nearest is " + nearest(key, train_keys().keys()));
+    }
   }
   refuse_model(sources);
   if (const std::string path = train.text("chat_template_path");

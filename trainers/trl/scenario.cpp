@@ -45,8 +45,9 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
 Media read_media(const Sources& sources, const Job& job) {
   const MediaRequest& request = sources.media;
   if (request.video_frames) throw InputError("--video-frames: TRL's collators take no video");
-  if (takes_pictures(sources))
+  if (takes_pictures(sources)) {
     return media_of(request, kPictureLimits, *sources.model->vision, sources.tokens.has_value());
+  }
   if (!request.asks_for_pictures()) return {};
   if (!sources.model->vision) throw InputError("--image-size, --images: " + sources.model->name + " takes only text");
   Fields(sources.train)

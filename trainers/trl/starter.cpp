@@ -26,8 +26,9 @@ Sources starter_for(Sources sources, TuningMethod method) {
   };
   const ModelSpec& model = *sources.model;
   const bool is_bare = model.source == "catalog" && own.text("model_name_or_path").find('/') == std::string::npos;
-  if (const std::string id = is_bare ? hub_id_of(model.name) : ""; !id.empty())
+  if (const std::string id = is_bare ? hub_id_of(model.name) : ""; !id.empty()) {
     sources.train.set("model_name_or_path", id);
+  }
 
   // PyTorch cannot unscale the gradients of 16-bit weights that train.
   const bool has_bf16 = sources.hardware.device.has_bf16 && !own.flag("fp16");

@@ -25,17 +25,19 @@ namespace {
 std::optional<std::pair<std::string, std::string>> last_release_for(const Sources& sources,
                                                                     const TrainerReleases& releases) {
   std::vector<std::string> written = Fields(sources.train).keys();
-  for (const std::string& old_name : sources.old_names)
+  for (const std::string& old_name : sources.old_names) {
     std::ranges::replace(written, train_keys().renamed().at(old_name), old_name);
+  }
   std::string dropped;
-  for (auto release = releases.all.rbegin(); release != releases.all.rend(); ++release) {
+  for (const auto& release : std::vector(releases.all.rbegin(), releases.all.rend())) {
     const auto lacked = std::ranges::find_if(written, [&](const std::string& key) {
       const std::span<const Argument> arguments = train_keys().arguments(key);
       return arguments.size() == 1 && arguments[0].library == "trl" &&
-             !arguments[0].is_in(parse_version(release->version));
+             !arguments[0].is_in(parse_version(release.version));
     });
-    if (lacked == written.end())
-      return dropped.empty() ? std::nullopt : std::optional(std::pair(release->version, dropped));
+    if (lacked == written.end()) {
+      return dropped.empty() ? std::nullopt : std::optional(std::pair(release.version, dropped));
+    }
     dropped = *lacked;
   }
   return std::nullopt;
@@ -59,8 +61,9 @@ class Trl final : public TransformersTrainer {
     const std::string launcher_key = take_launcher_keys(train, launched);
     // The old names are put back, since they say which release the config is for.
     train = with_parsed_text(train, keys());
-    for (const std::string& old_name : old_names_in(config, overrides))
+    for (const std::string& old_name : old_names_in(config, overrides)) {
       train.rename(keys().renamed().at(old_name), old_name);
+    }
     Sources sources = TransformersTrainer::read(launched, train, {}, host);
     if (!launcher_key.empty() && !sources.command.empty() &&
         (request.command.ends_with(".py") || !Release(sources).passes_launcher_keys())) {
@@ -126,13 +129,16 @@ class Trl final : public TransformersTrainer {
     const Document arguments = loading_arguments(sources);
     const Fields loading(arguments);
     const std::string attention = loading.text("attn_implementation");
-    if (sources.hardware.device.platform == Platform::cuda && attention == "flash_attention_2")
+    if (sources.hardware.device.platform == Platform::cuda && attention == "flash_attention_2") {
       needed.emplace_back("flash-attn");
+    }
     if (attention.starts_with("kernels-community/")) needed.emplace_back("kernels");
-    if (train.flag("use_liger_kernel") || train.flag("use_liger") || train.flag("use_liger_loss"))
+    if (train.flag("use_liger_kernel") || train.flag("use_liger") || train.flag("use_liger_loss")) {
       add_liger_packages(sources, needed);
-    if (train.text("optim").ends_with("bit") || loading.flag("load_in_4bit") || loading.flag("load_in_8bit"))
+    }
+    if (train.text("optim").ends_with("bit") || loading.flag("load_in_4bit") || loading.flag("load_in_8bit")) {
       needed.emplace_back("bitsandbytes");
+    }
     return needed;
   }
 
@@ -208,8 +214,9 @@ class Trl final : public TransformersTrainer {
       case Concession::eight_bit_optimizer: return sources.train.set("optim", "adamw_8bit");
       case Concession::four_bit_weights:
         sources.train.erase("load_in_8bit");
-        if (const Fields train(sources.train); train.is_auto("dtype"))
+        if (const Fields train(sources.train); train.is_auto("dtype")) {
           sources.train.set("dtype", sources.model->dtype == DType::fp16 ? "float16" : "bfloat16");
+        }
         return sources.train.set("load_in_4bit", true);
       case Concession::packing:
         if (sources.command == "sft" && !sources.model->vision) sources.train.set("packing", true);
@@ -219,8 +226,9 @@ class Trl final : public TransformersTrainer {
     sources.train.set("use_peft", true);
     if (sources.command == "reward") sources.train.set("lora_task_type", "SEQ_CLS");
     // PEFT's adapters on stacked experts take no dropout.
-    if (sources.model->experts() != nullptr && !Fields(sources.train).has("lora_dropout"))
+    if (sources.model->experts() != nullptr && !Fields(sources.train).has("lora_dropout")) {
       sources.train.set("lora_dropout", 0.0);
+    }
     if (!Fields(sources.train).has("lora_target_modules")) sources.train.set("lora_target_modules", "all-linear");
   }
 };

@@ -54,8 +54,9 @@ class Fsdp2 final : public FsdpEngine {
       if (!comes_from_host) continue;
       if (unit == root()) replaced.push_back(model.all().back()->tensor.detach());  // A loop's variable still holds it.
       for (const Parameter* parameter : units_[unit].parameters) {
-        if (runtime().behaviour.fsdp2_wraps_ends && is_embedding(*parameter))
+        if (runtime().behaviour.fsdp2_wraps_ends && is_embedding(*parameter)) {
           replaced.push_back(parameter->tensor.detach());
+        }
         parameter->tensor.drop_data();
       }
     }
@@ -139,8 +140,9 @@ class Fsdp2 final : public FsdpEngine {
 
   void after_forward(const Module& module, Tensor& output) override {
     const std::size_t unit = unit_of(module);
-    if (unit == kNoUnit || groups_[unit].modules_to_run == 0 || --groups_[unit].modules_to_run == 0)
+    if (unit == kNoUnit || groups_[unit].modules_to_run == 0 || --groups_[unit].modules_to_run == 0) {
       leave(unit, output);
+    }
   }
 
   // A kernel that reads adapters unshards them, and leaves them so (Axolotl's kernels/lora.py, get_lora_parameters).

@@ -113,8 +113,9 @@ void add_megatron_adapters(CausalLm& model, const Job& job) {
   }
   for (SparseMoe* block : model.all<SparseMoe>()) {
     adapt_experts(*block, job);
-    if (job.megatron()->adapts_routers)
+    if (job.megatron()->adapts_routers) {
       block->router_adapter = std::make_unique<RouterAdapter>(*block, model.spec(), job.lora);
+    }
   }
   for (const Parameter* parameter : model.parameters()) {
     const bool is_of_tower = job.megatron()->trains_whole_tower && mentions_any(parameter->name, {"visual"});

@@ -185,8 +185,9 @@ void read_optimizer(const Fields& train, DType weights, Megatron& megatron) {
   const auto dtype_of = [&](const char* key) {
     const auto dtype = choose<DType>(
         train, key, {{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}, {"fp8", DType::int8}});
-    if (dtype != DType::fp32 && !adam.is_precision_aware)
+    if (dtype != DType::fp32 && !adam.is_precision_aware) {
       train.fail(key, "Megatron needs use_precision_aware_optimizer for it");
+    }
     return dtype;
   };
   adam.master = dtype_of("main_params_dtype");

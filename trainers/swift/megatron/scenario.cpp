@@ -50,8 +50,9 @@ void refuse_model(const Fields& train, const ModelSpec& model) {
 void refuse_inputs(const Sources& sources) {
   const Fields train(sources.train);
   refuse_model(train, *sources.model);
-  if (sources.accelerate)
+  if (sources.accelerate) {
     throw InputError("--accelerate: `megatron` starts its ranks with torchrun, and reads no such config");
+  }
   train.choice("bridge_backend", {"mcore-bridge"});
   train.choice("router_replay_mode", {"disabled"});
   for (const std::string& key : train.keys()) {

@@ -38,8 +38,9 @@ Count count_new_tokens(const Fields& train, const ConfigFolder& folder) {
       continue;
     }
     const std::string path = folder.locate(entry);
-    if (path.empty())
+    if (path.empty()) {
       train.fail(kNewTokens, entry + " is not here, and its tokens enlarge the embeddings; copy it here");
+    }
     count += std::distance(std::istream_iterator<std::string>(*open_file(folder.host, path)), {});
   }
   return count;
@@ -137,8 +138,9 @@ class MegatronSwift final : public BaseTrainer {
   std::vector<std::string> packages(const Sources& sources) const override {
     std::vector<std::string> needed = {"megatron-core"};
     if (Release(sources.stack).since({4, 1})) needed.emplace_back("mcore-bridge");
-    if (sources.hardware.device.platform == Platform::cuda)
+    if (sources.hardware.device.platform == Platform::cuda) {
       needed.insert(needed.end(), {"transformer-engine", "flash-attn"});
+    }
     if (sources.model->delta_rule()) needed.emplace_back("flash-linear-attention");
     if (sources.model->vision) needed.emplace_back("qwen-vl-utils");
     return needed;
@@ -161,8 +163,9 @@ class MegatronSwift final : public BaseTrainer {
     Document both = keys().with_present_names(config);
     both.update(keys().with_present_names(overrides));
     const bool names_model = Fields(both).has("model");
-    if (!names_model)
+    if (!names_model) {
       overrides.set("model", model_of_checkpoint(Fields(both), {host, request.config, request.launch.folder}));
+    }
     Sources sources = BaseTrainer::read(request, config, overrides, host);
     if (!names_model) sources.train.erase("model");
     return sources;
