@@ -53,7 +53,8 @@ def draw_tuning(draw: random.Random, config: dict[str, Any], key: str) -> dict[s
         return {key: "full"} | some_of(draw, parts if sees_images else names if config["model_type"] in DENSE else {})
     train = some_of(draw, {key: [None, "lora"], "lora_rank": [None, 16, 64, 256], "lora_dropout": [None, None, 0.0]})
     if sees_images:
-        return train | some_of(draw, {"freeze_vit": [None, None, False]}) | draw.choice([{}, {}, {key: "lora_llm"}])
+        train |= some_of(draw, {"freeze_vit": [None, None, False]})
+        return train | draw.choice([{}, {}, {key: "lora_llm" if key == "tuner_type" else "lora"}])  # It came in 4.0.
     if config["model_type"] in DENSE:
         train |= some_of(
             draw,

@@ -9,6 +9,7 @@ struct ActivationOffload {
   bool keeps_repeated = true;        // A tensor that is saved a second time stays on the device.
   bool remembers_addresses = false;  // So does a new tensor in the place of one that was sent off.
   bool compacts_views = true;
+  bool compacts_broadcasts = false;  // SDPA's mask then gets a copy for each head.
 };
 
 }  // namespace memplan

@@ -71,6 +71,7 @@ struct Recipe {
   bool freezes_reference = true;  // If not, autocast keeps its copies of a reference model's fp32 weights too.
   bool fsdp_shards_reference = true;
   bool reference_loads_on_device = false;  // under FSDP, wherever the policy loads
+  bool loads_spare_reference = false;      // It lies unused beside the policy while the real one loads.
   bool gathers_to_count = false;  // Under ZeRO-3 it gathers each parameter in turn, before the engine is built.
   bool embeddings_require_gradients = false;  // Their output does, with or without checkpointing.
 
@@ -88,8 +89,9 @@ struct Recipe {
   bool flattens_3d_positions = false;      // before FlashAttention-2 sees them
   bool marks_experts_as_leaves = false;    // for ZeRO-3
   bool adapters_drop_out = true;
-  bool reference_bypasses_ddp = false;  // The pass with the adapters off calls the model inside the wrapper.
-  bool selects_states = false;          // The head gets a copy of those hidden states whose tokens have labels.
+  bool reference_bypasses_ddp = false;     // The pass with the adapters off calls the model inside the wrapper.
+  bool autocasts_preference_loss = false;  // Autocast then keeps its copies of the weights until the loss is done.
+  bool selects_states = false;             // The head gets a copy of those hidden states whose tokens have labels.
   std::optional<TowerHabits> tower;
 
   // Collation.

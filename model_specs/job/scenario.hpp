@@ -32,7 +32,7 @@ struct Scenario {
   std::optional<ModelSpec> reference;  // if it is a model of its own
 
   std::shared_ptr<const Dataset> data;  // if the lengths are known
-  Schedule schedule;                    // read only then
+  Schedule schedule;                    // read only then, but for `evaluates_first`
 
   Count replicas() const { return cluster.ranks / job.ranks_per_model(); }    // that reduce their gradients together
   Count data_ranks() const { return cluster.ranks / job.ranks_per_batch(); }  // that get batches of their own

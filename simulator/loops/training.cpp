@@ -58,8 +58,10 @@ class TrainingLoop {
       const Bytes widened = job_.recipe.widens_trainable
                                 ? size_of(DType::fp32) * numel_of(model_.trainable()) - bytes_of(model_.trainable())
                                 : 0;
-      const Tensor policy =
-          buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
+      const Bytes waiting = job_.recipe.loads_spare_reference ? 2 * bytes_of(model_.all())
+                            : waits_whole                     ? bytes_of(model_.all()) + widened
+                                                              : 0;
+      const Tensor policy = buffer("weight", Role::weights, waiting, DType::int8);
       reference_ = make_predictor(reference_model_.emplace(scenario, *scenario.reference, reference_job_),
                                   reference_job_, scenario.cluster.ranks);
       for (const Parameter* parameter : reference_model_->all()) {
@@ -74,6 +76,8 @@ class TrainingLoop {
     precompute_reference_scores();
     if (job_.resumes) engine_->resume();
     if (workload_.is_in_parts) return train_in_parts();
+    // ZeRO-3 keeps what it decides there, when it has seen no backward pass that would use a parameter again.
+    if (workload_.eval && scenario_.schedule.evaluates_first && job_.zero_stage() == 3) evaluate(*workload_.eval);
     for (std::size_t step = 1;
          const std::vector<BatchShape>& shapes : steps_to_run(job_, workload_, options_.skips_repeats)) {
       const Count micro_steps = std::ssize(shapes);

@@ -146,10 +146,10 @@ Tensor chunk_loss(const Tensor& hidden, const Tensor& weight, ChunkKind kind) {
 }
 
 Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind kind,
-                                 std::optional<DType> autocast_dtype) {
+                                 std::optional<DType> autocast_dtype, Hooks* hooks) {
   const Tensor hidden = as_leaf(node.saved[0], node.needs(0));
   const Tensor weight = as_leaf(head, node.needs(1));
-  for_each_chunk(hidden.size(0), kCheckpointedRows, [&](Count rows) {
+  const auto run_again = [&](Count rows) {
     Tensor loss;
     {
       const Scoped with_grad(runtime().grad_enabled, true);
@@ -158,6 +158,11 @@ Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind
       loss = chunk_loss(slice(hidden, 0, rows), weight, kind);
     }
     backward(loss, empty_like("ones", loss));
+  };
+  // trainer/utils.py, maybe_gather_lm_head_ctx.
+  for_each_chunk(hidden.size(0), kCheckpointedRows, [&](Count rows) {
+    if (hooks == nullptr) return run_again(rows);
+    hooks->while_gathered(head.impl()->parameter, [&] { run_again(rows); });
   });
   return {hidden.grad(), weight.grad()};
 }
@@ -187,10 +192,11 @@ FusedHead checkpointed_head(const CheckpointedLoss& loss) {
       chunk_loss(slice(rows, 0, count), weight, kind);
     });
     Tensor total = empty("nll_loss", Shape{}, DType::fp32);
-    on_backward(total, {rows, weight}, {rows},
-                [weight, kind, dtype = runtime().autocast](const Node& node, const Tensor&) {
-                  return checkpointed_gradients(node, weight, kind, dtype);
-                });
+    on_backward(
+        total, {rows, weight}, {rows},
+        [weight, kind, dtype = runtime().autocast, hooks = runtime().module_hooks](const Node& node, const Tensor&) {
+          return checkpointed_gradients(node, weight, kind, dtype, hooks);
+        });
     return total;
   };
 }

@@ -5,6 +5,7 @@
 #include "simulator/losses/fused_heads.hpp"
 #include "simulator/losses/log_probabilities.hpp"
 #include "simulator/models/causal_lm.hpp"
+#include "simulator/operators/autocast.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/runtime.hpp"
@@ -135,6 +136,7 @@ PreferencePass reference_turn(const PreferenceLoss& loss, Predictor& policy, Pre
 
 Tensor compute_preference_loss(const PreferenceLoss& loss, const Job& job, Predictor& policy, Predictor* reference,
                                Batch batch) {
+  const Autocast autocast(job.recipe.autocasts_preference_loss ? job.half_precision : runtime().autocast);
   batch = asking_for_scores(loss, batch, loss.policy_caches);
   if (loss.softmax == PreferenceLoss::Softmax::by_pair) return loss_by_pair(loss, policy, reference, batch);
   const PreferencePass own = take_turn(loss, policy, batch, true);

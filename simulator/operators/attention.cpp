@@ -109,7 +109,8 @@ Tensor efficient_kernel(const Tensor& q, const Tensor& k, const Tensor& v, const
   const Count statistics = needs_grad({q, k, v}) ? round_up(length, kEfficientStatisticsTile) : 0;
   const Tensor log_sum_exp = empty(kOp, {q.size(0), q.size(1), statistics}, DType::fp32);
   const Shape scores{q.size(0), q.size(1), length, round_up(length, kEfficientBiasAlignment)};
-  on_backward(output, {q, k, v, mask}, {q, k, v, output, log_sum_exp, mask}, [=](const Node& node, const Tensor& grad) {
+  const Tensor bias = mask ? expand(mask.detach(), mask.shape().with(1, q.size(1))) : Tensor();
+  on_backward(output, {q, k, v, mask}, {q, k, v, output, log_sum_exp, bias}, [=](const Node& node, const Tensor& grad) {
     constexpr const char* kBackward = "efficient_attention_backward";
     spend_on(problem, Products::backward);
     Gradients grads = {length_major(kBackward, node.saved[0]), length_major(kBackward, node.saved[1]),

@@ -13,6 +13,14 @@
 namespace memplan {
 namespace {
 
+Tensor without_broadcast(const Tensor& tensor) {
+  Layout layout = tensor.layout();
+  for (int dim = 0; dim < layout.sizes.rank(); ++dim) {
+    if (layout.strides[dim] == 0) layout.sizes[dim] = 1;
+  }
+  return layout.sizes == tensor.shape() ? tensor : tensor.alias(layout);
+}
+
 class Offloader final : public SavedTensorHooks, public std::enable_shared_from_this<Offloader> {
  public:
   Offloader(const Job& job, const ActivationOffload& config, ModuleId head, Ref<Node>& last_node)
@@ -20,7 +28,10 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
         head_(head),
         last_node_(last_node),
         // It notes the weights' addresses before DeepSpeed or FSDP moves them.
-        spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {}
+        spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {
+    // KTOTrainer logs sums that save their inputs, and that no backward pass reaches.
+    if (job.is<Kto>()) waiting_.insert(next_node_++);
+  }
 
   void pack(Node& node) override {
     if (node.scope.module == head_) return;
@@ -88,6 +99,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
 
   void send_off(Node& node, std::size_t slot) {
     Tensor tensor = std::exchange(node.saved[slot], {});
+    if (!config_.compacts_broadcasts) tensor = without_broadcast(tensor);
     const bool is_view = !tensor.layout().is_dense() || tensor.impl()->is_offset;
     while (!recent_.empty() && recent_.begin()->first <= last_id_ - kMostRecent) {
       recent_.erase(recent_.begin());

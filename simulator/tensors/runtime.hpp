@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -25,6 +26,8 @@ class Hooks {
   virtual ~Hooks() = default;
   virtual Tensor before_forward(const Module& /*module*/, const Tensor& input) { return input; }
   virtual void before_borrowing(const Module& /*module*/) {}
+  // For code that reads a parameter where no module's hook has gathered it.
+  virtual void while_gathered(int /*parameter*/, const std::function<void()>& use) { use(); }
   virtual void after_forward(const Module& /*module*/, Tensor& /*output*/) {}
   // Around a block and its checkpoint.
   virtual Tensor before_block(const Module& /*block*/, const Tensor& input) { return input; }

@@ -90,6 +90,7 @@ void read_checkpointing(const Sources& sources, Job& job) {
   if (offloading != "yes") return;
   // core/trainers/mixins/activation_checkpointing.py wraps each layer itself, unless PEFT's model is checkpointed.
   job.activation_offload = activation_offload_of_trl(pinned_trl(sources));
+  job.activation_offload->compacts_broadcasts = since(sources, {0, 18});  // _patch_trl_offload_compute_stream_clone
   if (job.tuning == Tuning::full) job.checkpointing = Checkpointing::non_reentrant;
 }
 
@@ -108,7 +109,8 @@ void read_flattening(const Fields& train, Job& job) {
   if (!train.is_auto(kKey) && train.flag(kKey) && !is_possible) {
     train.fail(kKey, "Axolotl takes it only with FlashAttention, and without sample_packing");
   }
-  job.is_padding_free = train.is_active(kKey) && is_possible && job.is<Supervised>() && !train.has("processor_type");
+  const bool is_wanted = train.is_auto(kKey) ? job.batch > 1 : train.flag(kKey);
+  job.is_padding_free = is_wanted && is_possible && job.is<Supervised>() && !train.has("processor_type");
 }
 
 // Before 0.20 the ranks form a ring (monkeypatch/ring_attn/patch.py). Since then they trade heads as far as those

@@ -117,6 +117,15 @@ void apply_zero3_loading(const Sources& sources, Scenario& scenario) {
                                          name)});
 }
 
+// train.py, setup_reference_model, loads a reference that core/builders/rl.py hands only to DPO's trainer. TRL's
+// KTOTrainer.__init__ then makes a frozen copy of the policy or, from 1.2 on, loads the checkpoint again in fp32.
+void leave_reference_to_trl(Version trl, Scenario& scenario) {
+  Recipe& recipe = scenario.job.recipe;
+  recipe.loads_spare_reference = scenario.job.zero_stage() < 3 && !recipe.loads_on_host;
+  recipe.freezes_reference = trl < Version{1, 2};
+  if (!recipe.freezes_reference) scenario.reference->dtype = DType::fp32;
+}
+
 // core/trainers/dpo/ and trl.py leave the losses to TRL's trainers. loaders/utils.py, check_model_config, turns the KV
 // cache off.
 void follow_trl(const Sources& sources, Scenario& scenario) {
@@ -142,6 +151,7 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   recipe.freezes_reference = false;
   recipe.reference_bypasses_ddp = true;
   if (job.reference == Reference::copy) scenario.reference = scenario.model;
+  if (job.is<Kto>() && scenario.reference) leave_reference_to_trl(trl, scenario);
   if (job.tuning == Tuning::full) return;
   // TRL adds these adapters, after Axolotl's own casts. core/builders/rl.py then narrows all weights for FSDP.
   recipe.redraws_adapters = false;

@@ -109,6 +109,7 @@ Scenario read_scenario(const Sources& given) {
   if (job.fsdp()) apply_own_fsdp(sources, scenario);
   apply_recipe(sources, scenario);
   scenario.media = read_media(sources, scenario.warnings);
+  scenario.schedule.evaluates_first = Fields(schedule_arguments(sources)).flag("eval_on_start");
   apply_lengths(sources, scenario);
 
   refuse_combinations(sources, scenario);

@@ -38,7 +38,12 @@ Scenario scenario_of(const Sources& sources) {
                     .stack = sources.stack,
                     .tokens = sources.tokens,
                     .warnings = sources.warnings};
+  // Older Liger misses some families' class of norm, but finds the norms of the built model that the Trainer hands it.
+  if (Fields(sources.train).flag("use_liger_kernel") && scenario.model.family->versions.liger_adds_norms_in) {
+    scenario.stack.behaviour.liger.norms = true;
+  }
   leave_out_liger_kernels(Fields(sources.train), scenario.stack.behaviour.liger);
+  scenario.schedule.evaluates_first = Fields(sources.train).flag("eval_on_start");
   return scenario;
 }
 

@@ -159,6 +159,9 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   Job job{.objective = read_objective(sources),
           .tuning = choose<Tuning>(train, "tuner_type",
                                    {{"lora", Tuning::lora}, {"full", Tuning::full}, {"lora_llm", Tuning::lora}})};
+  if (train.text("tuner_type") == "lora_llm" && !Release(sources.stack).since({4, 0})) {
+    train.fail("tuner_type", "ms-swift has this tuner from 4.0 on");
+  }
   if (job.tuning == Tuning::lora) {
     job.lora = train.text("tuner_type") == "lora_llm" ? read_lora_of_decoder(train, model) : read_lora(train, model);
   }

@@ -151,6 +151,7 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
     stand_in_for_other_ranks()
     if args.get("rl") or args.get("reward_model"):
         leave_preferences_to_trl()
+        training.name_architecture(Path(args["base_model"]))
     if args.get("optimizer") in ("adamw_torch_8bit", "adamw_torch_4bit"):
         skip_compiled_optimizer()
     transformers.trainer.DEFAULT_CALLBACKS.append(training.StopAfterSteps(mark, needs_flash=False))

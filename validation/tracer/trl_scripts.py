@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -14,7 +13,6 @@ import tokenizers
 import torch
 import transformers
 import yaml
-from transformers.models.auto import modeling_auto
 
 from validation import launch_script
 from validation.tracer import training, trl_launch
@@ -44,18 +42,6 @@ def let_model_classes_load() -> None:
         return load(cls, path, *args, **kwargs)
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
-
-
-def name_architecture(folder: Path) -> None:
-    """A real config.json names the model's class, which the newer trainers look up. A drawn one does not."""
-    config = json.loads((folder / "config.json").read_text())
-    for classes in (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    ):
-        if config["model_type"] in classes:
-            config["architectures"] = [classes[config["model_type"]]]
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def stand_in_for_dataset(command: str, tokens: int, rows: dict[str, int], packs: bool) -> None:
@@ -110,7 +96,7 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
     stand_in_for_tokenizer()
     stand_in_for_dataset(command, tokens, rows, bool(args.get("packing")))
     let_model_classes_load()
-    name_architecture(Path(args["model_name_or_path"]))
+    training.name_architecture(Path(args["model_name_or_path"]))
     if command in ("dpo", "kto") and transformers.__version__ >= "5":
         let_dpo_start()
     if command == "reward":  # The stand-in for the other ranks cannot gather a column of scores, which are only logged.

@@ -181,6 +181,15 @@ void Coordinator::before_borrowing(const Module& module) {
   }
 }
 
+// Mirrors partition_parameters.py, GatheredParameters, of which the coordinator knows nothing.
+void Coordinator::while_gathered(int parameter, const std::function<void()>& use) {
+  Parameter& wanted = model_.module().parameter(parameter);
+  if (shards_.status(wanted) != Shards::Status::partitioned) return use();
+  shards_.gather({&wanted});
+  use();
+  shards_.partition(wanted);
+}
+
 // Mirrors PartitionedParameterCoordinator.fetch_sub_module, whose second half is `prefetch` below.
 void Coordinator::fetch(const Module& module) {
   follow_trace(module);

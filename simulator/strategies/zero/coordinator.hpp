@@ -24,6 +24,7 @@ class Coordinator final : public Hooks {
 
   Tensor before_forward(const Module& module, const Tensor& input) override;
   void before_borrowing(const Module& module) override;
+  void while_gathered(int parameter, const std::function<void()>& use) override;
   void after_forward(const Module& module, Tensor& output) override;
 
   std::function<void()> after_leaf_backward;
