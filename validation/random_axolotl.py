@@ -118,6 +118,8 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
     if "rl" in train and not is_newest:
         train |= dict.fromkeys(LORA_KERNELS, False)  # Axolotl refuses them.
     if case["deepspeed"] and case["deepspeed"]["stage"] == 3:
+        if train.get("rl") == "kto" and "adapter" not in train and not is_newest:
+            train["rl"] = "dpo"  # The older TRL cannot copy a sharded policy.
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]
         if "adapter" in train and train.get("gradient_checkpointing") and not is_newest:
             train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}

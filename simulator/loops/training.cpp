@@ -1,5 +1,7 @@
 #include "simulator/loops/training.hpp"
 
+#include <array>
+
 #include "simulator/data/batches.hpp"
 #include "simulator/loops/pipeline.hpp"
 #include "simulator/losses/objectives.hpp"
@@ -58,10 +60,12 @@ class TrainingLoop {
       const Bytes widened = job_.recipe.widens_trainable
                                 ? size_of(DType::fp32) * numel_of(model_.trainable()) - bytes_of(model_.trainable())
                                 : 0;
-      const Bytes waiting = job_.recipe.loads_spare_reference ? 2 * bytes_of(model_.all())
-                            : waits_whole                     ? bytes_of(model_.all()) + widened
-                                                              : 0;
-      const Tensor policy = buffer("weight", Role::weights, waiting, DType::int8);
+      const Tensor policy =
+          buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
+      std::array<std::optional<TunedModel>, 2> policy_and_spare;
+      for (std::optional<TunedModel>& loaded : policy_and_spare) {
+        if (job_.recipe.loads_spare_reference) loaded.emplace(scenario, scenario.model, reference_job_).load();
+      }
       reference_ = make_predictor(reference_model_.emplace(scenario, *scenario.reference, reference_job_),
                                   reference_job_, scenario.cluster.ranks);
       for (const Parameter* parameter : reference_model_->all()) {

@@ -29,8 +29,10 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
         last_node_(last_node),
         // It notes the weights' addresses before DeepSpeed or FSDP moves them.
         spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {
-    // KTOTrainer logs sums that save their inputs, and that no backward pass reaches.
-    if (job.is<Kto>()) waiting_.insert(next_node_++);
+    // TRL's losses save tensors for metrics that no backward pass reaches, so something always waits.
+    const Loss& loss = job.recipe.loss;
+    if (!std::holds_alternative<ModelLoss>(loss) && !std::holds_alternative<CutCrossEntropy>(loss))
+      waiting_.insert(next_node_++);
   }
 
   void pack(Node& node) override {

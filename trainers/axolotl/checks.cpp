@@ -162,6 +162,10 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
   if (job.zero_stage() == 3 && scenario.model.quantization.packs() && !train.flag("load_in_4bit")) {
     train.fail("deepspeed", "of quantized weights, only load_in_4bit is modelled under ZeRO-3");
   }
+  // TRL's models/modeling_base.py, create_reference_model.
+  if (job.is<Kto>() && scenario.reference && job.zero_stage() == 3 && pinned_trl(sources) < Version{1, 2}) {
+    train.fail("deepspeed", "before 0.17, Axolotl cannot make KTO's reference under ZeRO-3; use an adapter, or ZeRO-2");
+  }
   if (train.is_active("rl") && train.flag("load_in_4bit") && scenario.cluster.ranks > 1 && job.checkpoints &&
       asks_for_reentry(train).value_or(false)) {
     train.fail("gradient_checkpointing_kwargs",

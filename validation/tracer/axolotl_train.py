@@ -18,7 +18,7 @@ import transformers
 import yaml
 
 from validation.launch_script import FIRST_NODE
-from validation.tracer import launchers, training
+from validation.tracer import inputs, launchers, training
 from validation.tracer.hollow_cuda import returning
 
 # Axolotl imports these, and the traced jobs never call them. Without the first, no telemetry can leave.
@@ -151,7 +151,8 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
     stand_in_for_other_ranks()
     if args.get("rl") or args.get("reward_model"):
         leave_preferences_to_trl()
-        training.name_architecture(Path(args["base_model"]))
+        inputs.name_architecture(Path(args["base_model"]))
+        inputs.let_model_classes_load()
     if args.get("optimizer") in ("adamw_torch_8bit", "adamw_torch_4bit"):
         skip_compiled_optimizer()
     transformers.trainer.DEFAULT_CALLBACKS.append(training.StopAfterSteps(mark, needs_flash=False))

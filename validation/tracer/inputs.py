@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import json
 import types
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import datasets
 import tokenizers
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 
 def quantize(model: Any, settings: Any) -> Any:
@@ -86,6 +88,33 @@ def build_without_weights() -> None:
         return quantize(model, quantization) if quantization else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+def let_model_classes_load() -> None:
+    """Newer trainers call a model's own class, where the older scripts call an Auto class that reads the config."""
+    load = transformers.PreTrainedModel.from_pretrained.__func__
+
+    def from_pretrained(cls: Any, path: str, /, *args: object, **kwargs: Any) -> Any:
+        if "config" not in kwargs:
+            attention = kwargs.get("attn_implementation")
+            kwargs["config"] = transformers.AutoConfig.from_pretrained(path, attn_implementation=attention)
+        if transformers.__version__ < "5" and not kwargs.get("dtype"):
+            kwargs["config"].dtype = None  # transformers 4 then loads float32, whatever the config says.
+        return load(cls, path, *args, **kwargs)
+
+    transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+def name_architecture(folder: Path) -> None:
+    """A real config.json names the model's class, which the newer trainers look up. A drawn one does not."""
+    config = json.loads((folder / "config.json").read_text())
+    for classes in (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    ):
+        if config["model_type"] in classes:
+            config["architectures"] = [classes[config["model_type"]]]
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def stand_in_for_tokenizer(config: Any) -> str:

@@ -4,7 +4,6 @@ import dataclasses
 import importlib.machinery
 import importlib.util
 import itertools
-import json
 import os
 import sys
 import tempfile
@@ -15,7 +14,6 @@ from typing import Any
 import accelerate
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from validation.tracer import inputs, ranks
 
@@ -76,18 +74,6 @@ def make_llamafactory_importable() -> None:
     if importlib.util.find_spec("torchaudio") is None:  # imported, and never called
         sys.modules["torchaudio"] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("torchaudio", None))
     os.environ.update(DISABLE_VERSION_CHECK="1", HF_HUB_OFFLINE="1")
-
-
-def name_architecture(folder: Path) -> None:
-    """A real config.json names the model's class, which the newer trainers look up. A drawn one does not."""
-    config = json.loads((folder / "config.json").read_text())
-    for classes in (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    ):
-        if config["model_type"] in classes:
-            config["architectures"] = [classes[config["model_type"]]]
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def prepare(args: dict[str, Any], devices: int, mark: Mark) -> None:

@@ -15,7 +15,7 @@ import transformers
 import yaml
 
 from validation import launch_script
-from validation.tracer import training, trl_launch
+from validation.tracer import inputs, training, trl_launch
 
 COMMANDS = ("sft", "dpo", "kto", "reward")
 
@@ -27,21 +27,6 @@ def stand_in_for_tokenizer() -> None:
     tokenizer.chat_template = "{{ messages }}"  # Without one, the older script of `kto` adds tokens to the model.
     for loader in (transformers.AutoProcessor, transformers.AutoTokenizer):
         loader.from_pretrained = lambda *args, **kwargs: tokenizer
-
-
-def let_model_classes_load() -> None:
-    """Newer trainers call a model's own class, where the older scripts call an Auto class that reads the config."""
-    load = transformers.PreTrainedModel.from_pretrained.__func__
-
-    def from_pretrained(cls: Any, path: str, /, *args: object, **kwargs: Any) -> Any:
-        if "config" not in kwargs:
-            attention = kwargs.get("attn_implementation")
-            kwargs["config"] = transformers.AutoConfig.from_pretrained(path, attn_implementation=attention)
-        if transformers.__version__ < "5" and not kwargs.get("dtype"):
-            kwargs["config"].dtype = None  # transformers 4 then loads float32, whatever the config says.
-        return load(cls, path, *args, **kwargs)
-
-    transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
 def stand_in_for_dataset(command: str, tokens: int, rows: dict[str, int], packs: bool) -> None:
@@ -95,8 +80,8 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
         args.update(eval_strategy="steps", eval_steps=training.STEPS - 1)
     stand_in_for_tokenizer()
     stand_in_for_dataset(command, tokens, rows, bool(args.get("packing")))
-    let_model_classes_load()
-    training.name_architecture(Path(args["model_name_or_path"]))
+    inputs.let_model_classes_load()
+    inputs.name_architecture(Path(args["model_name_or_path"]))
     if command in ("dpo", "kto") and transformers.__version__ >= "5":
         let_dpo_start()
     if command == "reward":  # The stand-in for the other ranks cannot gather a column of scores, which are only logged.
