@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -12,6 +13,13 @@
 
 namespace memplan {
 namespace {
+
+// TRL's KTO and its chunked losses save tensors for metrics, which no backward pass reaches.
+bool saves_for_metrics(const Job& job) {
+  const auto* preference = std::get_if<PreferenceLoss>(&job.recipe.loss);
+  return job.is<Kto>() || std::holds_alternative<CheckpointedLoss>(job.recipe.loss) ||
+         std::holds_alternative<TiledLogProbabilities>(job.recipe.loss) || (preference != nullptr && preference->tiles);
+}
 
 Tensor without_broadcast(const Tensor& tensor) {
   Layout layout = tensor.layout();
@@ -23,20 +31,17 @@ Tensor without_broadcast(const Tensor& tensor) {
 
 class Offloader final : public SavedTensorHooks, public std::enable_shared_from_this<Offloader> {
  public:
-  Offloader(const Job& job, const ActivationOffload& config, ModuleId head, Ref<Node>& last_node)
+  Offloader(const Job& job, const ActivationOffload& config, std::optional<ModuleId> head, Ref<Node>& last_node)
       : config_(config),
         head_(head),
         last_node_(last_node),
         // It notes the weights' addresses before DeepSpeed or FSDP moves them.
         spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {
-    // TRL's losses save tensors for metrics that no backward pass reaches, so something always waits.
-    const Loss& loss = job.recipe.loss;
-    if (!std::holds_alternative<ModelLoss>(loss) && !std::holds_alternative<CutCrossEntropy>(loss))
-      waiting_.insert(next_node_++);
+    if (saves_for_metrics(job)) waiting_.insert(next_node_++);
   }
 
   void pack(Node& node) override {
-    if (node.scope.module == head_) return;
+    if (head_ == node.scope.module) return;
     node.packed_by = shared_from_this();
     node.packed_as = next_node_++;
     for (std::size_t slot = 0; slot < kMaxSaved; ++slot) {
@@ -131,7 +136,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
   }
 
   const ActivationOffload& config_;
-  ModuleId head_;
+  std::optional<ModuleId> head_;
   Ref<Node>& last_node_;
   bool spares_weights_;
   std::size_t next_node_ = 0;
@@ -156,7 +161,10 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
 std::shared_ptr<SavedTensorHooks> make_activation_offload(const Job& job, const TunedModel& model,
                                                           Ref<Node>& last_node) {
   if (!job.activation_offload) return nullptr;
-  return std::make_shared<Offloader>(job, *job.activation_offload, model.module().lm_head->id(), last_node);
+  // get_act_offloading_ctx_manager spares the head if it knows its name, which it does not for `score`.
+  std::optional<ModuleId> head;
+  if (model.module().spec().head.labels == 0) head = model.module().lm_head->id();
+  return std::make_shared<Offloader>(job, *job.activation_offload, head, last_node);
 }
 
 }  // namespace memplan
