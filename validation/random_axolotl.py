@@ -115,8 +115,10 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
     if "reward_model" in train:
         # The tracer's loader would build the decoder under the head in the dtype of config.json.
         case["dimensions"]["torch_dtype"] = "bfloat16"
-    if "rl" in train and not is_newest:
+    if ("rl" in train or "reward_model" in train) and not is_newest:
         train |= dict.fromkeys(LORA_KERNELS, False)  # Axolotl refuses them.
+    if "rl" in train and "adapter" in train and case["devices"] > 1 and not case["deepspeed"]:
+        train.pop("gradient_checkpointing_kwargs", None)  # DDP's search for unused parameters fails on reentry.
     if case["deepspeed"] and case["deepspeed"]["stage"] == 3:
         if train.get("rl") == "kto" and "adapter" not in train and not is_newest:
             train["rl"] = "dpo"  # The older TRL cannot copy a sharded policy.

@@ -164,6 +164,8 @@ def draw_swift_job(seed: int, number: int) -> Case:
     elif is_plain and case["devices"] > 1 and "use_logits_to_keep" not in train and draw.random() < 0.4:
         train["sequence_parallel_size"] = 2  # These models have an even number of key-value heads, so it is Ulysses.
         train |= draw.choice([{}, {"model_kwargs": {"celoss_parallel_size": 256}}])
+        if train.get("attn_impl") == "eager":
+            train["attn_impl"] = "sdpa"  # ms-swift does not split the other.
     if (objective == "rm" or "num_labels" in train) and uses_zero3(case) and not is_newest:
         train["train_type"] = "full"  # This ZeRO-3 fails on the adapter's copy of the head.
         train.pop("quant_method", None)

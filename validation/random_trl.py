@@ -97,7 +97,8 @@ def draw_fsdp(draw: random.Random, train: dict[str, Any]) -> dict[str, Any]:
 def recomputes_reentrantly(case: Case) -> bool:
     train = case["train"]
     is_on = train.get("gradient_checkpointing") is not False
-    return is_on and (is_on_transformers_4(case) or "gradient_checkpointing_kwargs" in train)
+    is_left_to_peft = "load_in_4bit" in train and not since(case, 0, 26)
+    return is_on and (is_on_transformers_4(case) or is_left_to_peft or "gradient_checkpointing_kwargs" in train)
 
 
 def draw_kernels(draw: random.Random, case: Case, family: str) -> dict[str, Any]:

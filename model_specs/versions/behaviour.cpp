@@ -161,6 +161,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .stage3_rescales_bucket = !since("deepspeed", {0, 20}),
       .stage3_always_swaps_linear = since("deepspeed", {0, 19, 4}),
       .stage3_forgets_decisions = since("deepspeed", {0, 20}),
+      .deepspeed_turns_autocast_off = since("deepspeed", {0, 17, 2}),
       .stage3_counts_leaf_inputs = !since("deepspeed", {0, 18}),
       .offload_sums_own_share = since("deepspeed", {0, 20}),
       .offload_clones_oversize = since("deepspeed", {0, 19, 8}),

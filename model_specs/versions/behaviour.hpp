@@ -327,6 +327,8 @@ struct Behaviour {
   // With its trace, it forgets which parameters it had decided to keep (partitioned_param_coordinator.py,
   // PartitionedParameterCoordinator._clear_trace_structures).
   bool stage3_forgets_decisions = true;
+  // Its forward pass turns off an autocast that the caller has turned on (runtime/engine.py, DeepSpeedEngine.forward).
+  bool deepspeed_turns_autocast_off = true;
   // It reduces a leaf module's gradients when a count of its inputs runs out. A later pass without gradients resets the
   // count, and they then stay whole until the step ends (stage3.py, create_reduce_and_remove_grad_hooks).
   bool stage3_counts_leaf_inputs = false;

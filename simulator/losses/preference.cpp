@@ -24,6 +24,19 @@ struct PreferencePass {
   Tensor sorted;
 };
 
+class WithoutAutocast final : public Predictor {
+ public:
+  explicit WithoutAutocast(Predictor& model) : model_(model) {}
+
+  ModelOutput forward(const Batch& batch) override {
+    const Autocast off(std::nullopt);
+    return model_.forward(batch);
+  }
+
+ private:
+  Predictor& model_;
+};
+
 // Runs `run` on the reference, outside autograd.
 template <typename Run>
 auto as_reference(Predictor& policy, Predictor* reference, Run run) {
@@ -36,7 +49,7 @@ auto as_reference(Predictor& policy, Predictor* reference, Run run) {
 
 Tensor scores_of(const Tensor& logits, PreferenceLoss::Softmax softmax) {
   using enum PreferenceLoss::Softmax;
-  if (softmax == whole) return sum(gather(log_softmax(logits)), 0);
+  if (softmax == whole) return sum(gather(log_softmax(autocast_up(logits))), 0);
   // trl/kernels/logprob_entropy.py keeps the logits, and makes only their gradient.
   if (softmax == in_kernel && runtime().device.platform == Platform::cuda) return sum(gather(logits), 0);
   return selective_log_softmax(logits);
@@ -136,10 +149,14 @@ PreferencePass reference_turn(const PreferenceLoss& loss, Predictor& policy, Pre
 
 Tensor compute_preference_loss(const PreferenceLoss& loss, const Job& job, Predictor& policy, Predictor* reference,
                                Batch batch) {
-  const Autocast autocast(job.recipe.autocasts_preference_loss ? job.half_precision : runtime().autocast);
+  // This autocast names no dtype, so it is float16 wherever the model has none of its own.
+  const std::optional<DType> outer = job.deepspeed() ? DType::fp16 : job.half_precision;
+  const Autocast autocast(job.recipe.autocasts_preference_loss ? outer : runtime().autocast);
+  WithoutAutocast engine(policy);
+  const bool is_shielded = job.deepspeed() && runtime().behaviour.deepspeed_turns_autocast_off;
   batch = asking_for_scores(loss, batch, loss.policy_caches);
   if (loss.softmax == PreferenceLoss::Softmax::by_pair) return loss_by_pair(loss, policy, reference, batch);
-  const PreferencePass own = take_turn(loss, policy, batch, true);
+  const PreferencePass own = take_turn(loss, is_shielded ? engine : policy, batch, true);
   const bool runs_reference = job.reference != Reference::none && loss.precomputed_batch == 0;
   const PreferencePass other = runs_reference ? reference_turn(loss, policy, reference, batch) : PreferencePass();
   if (own.logits) log_policy(loss, own.logits);

@@ -78,6 +78,12 @@ LoraKernels read_kernels(const Sources& sources, const Lora& lora) {
                             .qkv = train.flag("lora_qkv_kernel", are_on),
                             .output = train.flag("lora_o_kernel", are_on),
                             .add_in_place = since(sources, {0, 18})};
+  const bool is_classifier = train.flag("reward_model") && since(sources, {0, 13});
+  if (is_classifier && (kernels.mlp || kernels.qkv || kernels.output) && !since(sources, {0, 21})) {
+    train.fail("reward_model",
+               "before 0.21, Axolotl stops at its LoRA kernels in a reward model; set lora_mlp_kernel, lora_qkv_kernel "
+               "and lora_o_kernel to false");
+  }
   const char* obstacle = lora.is_dora ? "peft_use_dora" : train.flag("load_in_8bit") ? "load_in_8bit" : nullptr;
   if (obstacle != nullptr && (kernels.mlp || kernels.qkv || kernels.output)) {
     train.fail(

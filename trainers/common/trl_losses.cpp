@@ -86,8 +86,7 @@ void prepare_like_trl(Version trl, const Quantization& weights, Job& job) {
   recipe.casts_before_adapters = {{all, DType::fp32}};
   if (!is_four_bit || !is_bf16) return;
   recipe.casts_after_adapters = {{embeddings, DType::bf16}};
-  // DPOTrainer.compute_loss, and KTO's. DeepSpeed leaves no fp32 weights to copy.
-  recipe.autocasts_preference_loss = !job.deepspeed();
+  recipe.autocasts_preference_loss = true;  // DPOTrainer.compute_loss, and KTO's.
   if (!job.is<RewardModelling>()) recipe.casts_after_adapters.push_back({head, DType::bf16});
   if (trl < Version{0, 9}) recipe.casts_after_adapters.push_back({adapters, DType::bf16});
 }

@@ -105,6 +105,10 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
     train.fail("ref_model", "ms-swift takes it only for DPO and KTO with tuner_type: full");
   }
   if (job.ranks_per_model() > 1) train.fail("deepspeed", "tensor_parallel is not modelled under ms-swift");
+  // sequence_parallel/sequence_parallel.py, _prepare_flash_attn.
+  if (job.sequence.ranks() > 1 && job.attention == Attention::eager) {
+    train.fail("attn_impl", "ms-swift splits a sequence only under sdpa or flash_attn");
+  }
   if (job.sequence.ranks() > 1 && train.flag("use_logits_to_keep")) {
     train.fail("use_logits_to_keep", "ms-swift refuses it with sequence_parallel_size");
   }

@@ -133,10 +133,15 @@ void read_packing(const Sources& sources, Job& job) {
 // trainer/*_trainer.py, __init__. transformers 4 reenters unless it is told not to.
 void read_checkpointing(const Sources& sources, Job& job) {
   const Release release(sources);
-  const bool by_default = !release.avoids_reentry() && sources.stack.behaviour.checkpoints_reenter_by_default;
+  const Fields train(sources.train);
+  // models/utils.py, prepare_peft_model, leaves the checkpoints of a quantized model to PEFT, which reenters.
+  const bool is_left_to_peft = (train.flag("load_in_4bit") || train.flag("load_in_8bit")) && !job.is<Dpo>() &&
+                               !job.is<Kto>() && !release.since({0, 26});
+  const bool by_default =
+      is_left_to_peft || (!release.avoids_reentry() && sources.stack.behaviour.checkpoints_reenter_by_default);
   const bool needs_reentry = job.tuning == Tuning::lora && job.zero_stage() == 3 && release.reenters_under_zero3() &&
                              !(release.since({1, 20}) && sources.stack.is_at_least("deepspeed", {0, 19, 3}));
-  const bool reenters = asks_for_reentry(Fields(sources.train)).value_or(by_default) || needs_reentry;
+  const bool reenters = asks_for_reentry(train).value_or(by_default) || needs_reentry;
   job.checkpointing = reenters ? Checkpointing::reentrant : Checkpointing::non_reentrant;
 }
 

@@ -93,6 +93,8 @@ void apply_liger(const Sources& sources, Scenario& scenario) {
   if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;
   model.liger.patches_built_model = release.since({0, 16}) || !Fields(sources.train).flag("use_liger");
   model.liger.loss &= job.is<Supervised>() && !release.has_tiled_head();
+  // trainer/sft_trainer.py, SFTTrainer.compute_loss, itself tells Liger to skip an evaluation's logits.
+  scenario.stack.behaviour.evaluation_skips_logits |= job.is<Supervised>() && release.since({0, 29});
 }
 
 }  // namespace
