@@ -217,6 +217,15 @@ def test_what_is_not_modelled_is_refused_by_name(memplan, keys, named):
     assert named in memplan.error("check", job(memplan, **keys), *A100)
 
 
+def test_an_older_release_stops_at_two_jobs_that_the_newest_runs(memplan):
+    reward = LORA | {"reward_model": True, "lora_dropout": 0.0}
+    kto = {"rl": "kto", "micro_batch_size": 2, "remove_unused_columns": False}
+    kto["deepspeed"] = "deepspeed_configs/zero3_bf16.json"
+    for keys, named in ((reward, "lora_mlp_kernel"), (kto, "KTO's reference")):
+        assert named in memplan.error("check", job(memplan, **keys), *EIGHT_A100, *release("0.13.1"))
+        assert check(memplan, *EIGHT_A100, **keys)["verdict"] == "fits"
+
+
 def test_a_plan_is_written_in_axolotls_keys_and_reads_back(memplan):
     config = job(memplan, sequence_len=8192, micro_batch_size=4, **LORA)
     card = [*A100, "--device-memory", 16]

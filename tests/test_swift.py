@@ -164,6 +164,16 @@ def test_what_is_not_modelled_or_does_not_run_is_refused_by_name(memplan, flags,
     assert named in memplan.error("check", *A100, "--", f"swift {flags} --model Qwen3-8B")
 
 
+def test_a_sequence_is_not_split_under_eager_attention(memplan):
+    job = [QWEN, "max_length=256", "sequence_parallel_size=2", "attn_impl=eager", "--trainer", "swift"]
+    assert "only under sdpa or flash_attn" in memplan.error("check", *job, *EIGHT_A100)
+
+
+def test_lora_llm_needs_release_4(memplan):
+    job = ["model=Qwen2.5-VL-3B", "max_length=256", "train_type=lora_llm", "--trainer", "swift"]
+    assert "from 4.0 on" in memplan.error("check", *job, *A100, "--stack", "ms-swift=3.12.1")
+
+
 def test_attention_is_eager_where_torch_has_no_sdpa(memplan):
     job = [*small(memplan), *A100, "--stack", "ms-swift=3.0.3,transformers=4.40.0,torch=2.0.1"]
     assert memplan.json("check", *job)["tensors"] == memplan.json("check", *job, "attn_impl=eager")["tensors"]

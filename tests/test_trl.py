@@ -138,6 +138,8 @@ def test_what_is_not_modelled_is_refused_by_name(memplan, arguments, cause):
 def test_jobs_that_are_known_to_crash_get_a_warning(memplan):
     assert "ddp_reentrant_checkpoints" in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100, *OLDER))
     assert "ddp_reentrant_checkpoints" not in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100, *NEWER))
+    quantized = memplan.json("check", QWEN, SFT, "use_peft=true", "load_in_4bit=true", *EIGHT_A100, *SHORT, *NEWER)
+    assert "ddp_reentrant_checkpoints" in warning_ids(quantized)
     report = memplan.json("check", QWEN, "use_peft=true", "beta=0.1", *A100, *SHORT, *NEWER)
     assert "trl_dpo_needs_transformers_4" in warning_ids(report)
 

@@ -164,6 +164,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .deepspeed_turns_autocast_off = since("deepspeed", {0, 17, 2}),
       .stage3_counts_leaf_inputs = !since("deepspeed", {0, 18}),
       .offload_sums_own_share = since("deepspeed", {0, 20}),
+      .offload_skips_lone_sum = since("deepspeed", {0, 19}),
       .offload_clones_oversize = since("deepspeed", {0, 19, 8}),
       .stage3_pins_masters = since("deepspeed", {0, 20}),
       .offload_pins_by_default = since("deepspeed", {0, 19, 5}),

@@ -335,6 +335,9 @@ struct Behaviour {
   // With an offloaded optimizer, ZeRO-1 and 2 accumulate only the rank's own share of each gradient on the host
   // (stage_1_and_2.py, DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice).
   bool offload_sums_own_share = true;
+  // They make no sum there for a gradient that first arrives at the step's end, as all do under ZeRO-1
+  // (copy_grads_in_partition).
+  bool offload_skips_lone_sum = true;
   // They also clone a gradient that is larger than the bucket (the same class,
   // reduce_independent_p_g_buckets_and_remove_grads).
   bool offload_clones_oversize = true;

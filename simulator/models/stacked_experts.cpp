@@ -23,11 +23,12 @@ Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count c
     const Tensor product = empty("mul", rows.shape().with(0, chunk), wide);
     empty("sum", result.with(0, chunk), runtime().autocast ? DType::fp32 : wide);
   }
+  // Autocast sums in fp32, as do wider weights, and the gradient is then cast back.
+  const bool casts = rows.dtype() != DType::fp32 && (runtime().autocast || wide == DType::fp32);
   on_backward(pieces, {parts, weights},
               {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)},
-              [shape = rows.shape().with(0, chunk), wide](const Node& node, const Tensor&) {
+              [shape = rows.shape().with(0, chunk), wide, casts](const Node& node, const Tensor&) {
                 Gradients grads = like_inputs("mul", node);
-                const bool casts = node.output_dtype != DType::fp32;  // Autocast has summed in fp32.
                 const Tensor cast = casts ? empty("to", shape, wide) : Tensor();
                 empty("mul", shape, wide);
                 return grads;

@@ -92,9 +92,8 @@ void FlatGradients::keep(const Parameter& parameter) {
 // Mirrors async_accumulate_grad_in_cpu_via_gpu, and at a step's end async_inplace_copy_grad_to_fp32_buffer_from_gpu.
 void FlatGradients::offload(const Parameter& parameter, bool ends_step) {
   const bool sums_own_share = runtime().behaviour.offload_sums_own_share;
-  // Such a release makes no sum for a gradient that first arrives at the step's end, as all do under ZeRO-1.
   if (Tensor& sum = accumulated_on_host_[parameter.index()];
-      !sum && job_.accumulation > 1 && !(sums_own_share && ends_step)) {
+      !sum && job_.accumulation > 1 && !(runtime().behaviour.offload_skips_lone_sum && ends_step)) {
     const Count numel = sums_own_share ? layout_.share(parameter, rank_) : parameter.numel();
     sum = host_buffer("gradient sum", Role::gradients, numel, dtype_, config_.optimizer_offload.pins_memory);
   }
