@@ -218,7 +218,7 @@ def test_what_is_not_modelled_is_refused_by_name(memplan, keys, named):
 
 
 def test_an_older_release_stops_at_two_jobs_that_the_newest_runs(memplan):
-    reward = LORA | {"reward_model": True, "lora_dropout": 0.0}
+    reward = LORA | {"reward_model": True, "lora_dropout": 0.0, "model_type": "AutoModelForSequenceClassification"}
     kto = {"rl": "kto", "micro_batch_size": 2, "remove_unused_columns": False}
     kto["deepspeed"] = "deepspeed_configs/zero3_bf16.json"
     for keys, named in ((reward, "lora_mlp_kernel"), (kto, "KTO's reference")):

@@ -120,6 +120,8 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
     if "rl" in train and "adapter" in train and case["devices"] > 1 and not case["deepspeed"]:
         train.pop("gradient_checkpointing_kwargs", None)  # DDP's search for unused parameters fails on reentry.
     if case["deepspeed"] and case["deepspeed"]["stage"] == 3:
+        if "reward_model" in train and "adapter" in train and not is_newest:
+            case["deepspeed"] = {"stage": 2}  # This ZeRO-3 fails on the adapter's copy of the head.
         if train.get("rl") == "kto" and "adapter" not in train and not is_newest:
             train["rl"] = "dpo"  # The older TRL cannot copy a sharded policy.
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]

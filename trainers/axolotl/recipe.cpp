@@ -143,6 +143,11 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
     if (trl >= Version{0, 26} && scenario.model.quantization.is_bitsandbytes()) {
       recipe.casts_after_adapters.push_back({Cast::Of::trainable, DType::bf16});
     }
+    // Just before, it called peft_module_casting_to_bf16 even for adapters that were there already.
+    const bool is_four_bit = scenario.model.quantization.method == Quantization::Method::bnb4;
+    if (trl >= Version{0, 24} && trl < Version{0, 26} && is_four_bit && job.half_precision == DType::bf16) {
+      recipe.casts_after_adapters = {{Cast::Of::norms, DType::fp32}, {Cast::Of::embeddings, DType::bf16}};
+    }
     return;
   }
   PreferenceLoss loss = job.is<Dpo>() ? trl_dpo_loss(trl) : trl_kto_loss(trl);
