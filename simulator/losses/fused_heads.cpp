@@ -157,7 +157,13 @@ Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind
       const Autocast autocast(autocast_dtype);
       loss = chunk_loss(slice(hidden, 0, rows), weight, kind);
     }
+    const bool adds_to_first = static_cast<bool>(weight.grad());
     backward(loss, empty_like("ones", loss));
+    // Without a cast, the first chunk's gradient is a view, to which autograd cannot add in place
+    // (torch/csrc/autograd/input_buffer.cpp, accumulate).
+    if (!adds_to_first || weight.dtype() != DType::fp32) return;
+    const Tensor second = empty_like("to", weight);
+    empty_like("add", weight);
   };
   // trainer/utils.py, maybe_gather_lm_head_ctx.
   for_each_chunk(hidden.size(0), kCheckpointedRows, [&](Count rows) {
