@@ -226,6 +226,15 @@ def test_an_older_release_stops_at_two_jobs_that_the_newest_runs(memplan):
         assert check(memplan, *EIGHT_A100, **keys)["verdict"] == "fits"
 
 
+def test_offloading_recomputed_experts_is_at_best_tight(memplan):
+    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True, "model": "Qwen3-30B-A3B"}
+    keys |= {"lora_target_linear": False, "lora_target_modules": ["q_proj"]}
+    card = ["--device", "h200"]
+    report = check(memplan, *card, activation_offloading=True, **keys)
+    assert (report["verdict"], "offloaded_experts_pile_up" in warning_ids(report)) == ("tight", True)
+    assert "offloaded_experts_pile_up" not in warning_ids(check(memplan, *card, **keys))
+
+
 def test_a_plan_is_written_in_axolotls_keys_and_reads_back(memplan):
     config = job(memplan, sequence_len=8192, micro_batch_size=4, **LORA)
     card = [*A100, "--device-memory", 16]

@@ -235,6 +235,12 @@ void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weight
          "raises CheckpointError; make the checkpoints reentrant with " +
              reentry_key});
   }
+  if (job.activation_offload && job.checkpoints && reenters && scenario.model.experts() != nullptr) {
+    scenario.hazards.push_back({"offloaded_experts_pile_up",
+                                "under reentrant checkpoints, activation_offloading leaves recomputed tensors on the "
+                                "device, and experts can leave more than is simulated; turn it off",
+                                Severity::tight});
+  }
   if (job.data_parallel() && scenario.cluster.ranks > 1) add_ddp_hazards(*job.data_parallel(), scenario);
   if (job.fsdp()) add_fsdp_hazards(sources, *job.fsdp(), scenario);
   if (job.zero_stage() == 3) add_zero3_hazards(scenario);
