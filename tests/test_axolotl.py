@@ -226,6 +226,19 @@ def test_an_older_release_stops_at_two_jobs_that_the_newest_runs(memplan):
         assert check(memplan, *EIGHT_A100, **keys)["verdict"] == "fits"
 
 
+def test_frozen_layers_stop_the_older_zero3(memplan):
+    keys = {"gradient_checkpointing": True, "deepspeed": "deepspeed_configs/zero3_bf16.json"}
+    older = [*EIGHT_A100, *release("0.13.1")]
+    assert "zero3_checkpoint_error" in warning_ids(check(memplan, *older, unfrozen_parameters=["model.norm"], **keys))
+    assert "zero3_checkpoint_error" not in warning_ids(check(memplan, *older, **keys))
+
+
+def test_kto_trains_adapters_that_a_pass_without_gradients_has_cast(memplan):
+    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "rl": "kto", "remove_unused_columns": False}
+    report = check(memplan, *release("0.13.1"), micro_batch_size=2, **keys)
+    assert report["peak"]["role_bytes"]["optimizer"] == pytest.approx(8 * report["parameters"]["trainable"], rel=0.02)
+
+
 def test_offloading_recomputed_experts_is_at_best_tight(memplan):
     keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True, "model": "Qwen3-30B-A3B"}
     keys |= {"lora_target_linear": False, "lora_target_modules": ["q_proj"]}

@@ -125,6 +125,8 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
         if train.get("rl") == "kto" and "adapter" not in train and not is_newest:
             train["rl"] = "dpo"  # The older TRL cannot copy a sharded policy.
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]
+        if not is_newest and train.get("gradient_checkpointing"):
+            train.pop("unfrozen_parameters", None)  # This ZeRO-3 fails on frozen weights in these checkpoints.
         if "adapter" in train and train.get("gradient_checkpointing") and not is_newest:
             train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}
     if "rl" in train and "load_in_4bit" in train and case["devices"] > 1:

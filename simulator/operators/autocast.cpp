@@ -22,9 +22,12 @@ Tensor autocast_down(const Tensor& tensor) {
   if (impl->parameter < 0) return to(tensor, *state.autocast);
   if (impl->autocast_copy) return Tensor(impl->autocast_copy);
 
+  // A later pass with gradients may use the same copy (aten/src/ATen/autocast_mode.cpp, cached_cast).
+  const bool is_cached = impl->requires_grad && impl->dtype == DType::fp32;
+  const Scoped with_grad(state.grad_enabled, state.grad_enabled || is_cached);
   Tensor copy = to(tensor, *state.autocast);
   copy.set_role(Role::weights);
-  if (impl->requires_grad && impl->dtype == DType::fp32) {
+  if (is_cached) {
     impl->autocast_copy = copy.impl();
     state.autocast_weights.push_back(tensor);
   }

@@ -115,7 +115,7 @@ Scenario read_scenario(const Sources& given) {
   refuse_combinations(sources, scenario);
   refuse_remote_code(train, scenario, train.flag("trust_remote_code"));
   add_start_hazards(sources, train_keys(), scenario);
-  add_back_end_hazards(launched, job.tuning == Tuning::lora, scenario);
+  add_back_end_hazards(launched, job.tuning == Tuning::lora || !job.choices.empty(), scenario);
   add_own_hazards(sources, scenario);
   warn_of_stacked_experts(scenario);
   scenario.assumed = defaulted(train, job);
