@@ -144,6 +144,14 @@ def test_zero3_builds_in_float32_while_the_precision_is_auto(memplan):
     assert ["weights_in_float32" in warning_ids(report) for report in (auto, named)] == [True, False]
     extra = auto["peak"]["role_bytes"]["weights"] - named["peak"]["role_bytes"]["weights"]
     assert extra == pytest.approx(2 * PARAMETERS / 8, rel=0.02)
+    config = job(memplan, flash_attention=True, deepspeed="deepspeed_configs/zero3.json")
+    assert "fails on the float32 weights" in memplan.error("check", config, *EIGHT_A100)
+
+
+def test_offloading_puts_its_wrapper_into_the_names_of_unfrozen_parameters(memplan):
+    keys = {"gradient_checkpointing": True, "unfrozen_parameters": ["model.norm", "model.layers.0.input_layernorm"]}
+    assert check(memplan, **keys)["parameters"]["trainable"] == 2 * WIDTH
+    assert check(memplan, **keys, activation_offloading=True)["parameters"]["trainable"] == WIDTH
 
 
 def test_quantized_loading_is_in_doubt_where_the_16_bit_weights_do_not_fit(memplan):

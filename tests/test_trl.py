@@ -159,6 +159,10 @@ def test_jobs_that_are_known_to_crash_get_a_warning(memplan):
         ),
         (["use_peft=true", "--", "trl", "reward"], "needs SEQ_CLS"),
         (["use_liger_kernel=true", "--", "trl", "reward"], "forward pass"),
+        (
+            ["use_liger_kernel=true", "eval_strategy=steps", "--stack", "trl=0.26.2", "--", "trl", "sft"],
+            "fails at the first evaluation",
+        ),
         (["--stack", "trl=0.23.1", "--", "trl", "reward"], "has no `trl reward`"),
         (["--stack", "trl=0.13.0", "--", "trl", "dpo"], "without a limit"),
     ],

@@ -13,6 +13,7 @@ CUT_CROSS_ENTROPY = "axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugi
 LIGER = "axolotl.integrations.liger.LigerPlugin"
 LORA_KERNELS = ("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel")
 REWARD_MODEL = {"reward_model": True, "model_type": "AutoModelForSequenceClassification", "num_labels": 1}
+NAMED_PRECISION = {"bf16": {"enabled": True}, "fp16": {"enabled": False}}
 Keys = dict[str, Any]
 
 
@@ -98,7 +99,7 @@ def draw_back_end(draw: random.Random, case: Case) -> None:
     case["devices"] = draw.choice([1, 1, 2, 8] if kind == "plain" else [2, 4, 8])
     case["deepspeed"] = draw_deepspeed(draw) if kind == "deepspeed" else None
     if case["deepspeed"] and draw.random() < 0.6:
-        case["deepspeed_sections"] = {"bf16": {"enabled": True}, "fp16": {"enabled": False}}
+        case["deepspeed_sections"] = NAMED_PRECISION
     if kind == "fsdp":
         train |= draw_fsdp(draw, train)
     # The tracer skips torchao's compiled step, so it is drawn where the tensors that train are small.
@@ -125,6 +126,8 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
         if train.get("rl") == "kto" and "adapter" not in train and not is_newest:
             train["rl"] = "dpo"  # The older TRL cannot copy a sharded policy.
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]
+        if train.get("flash_attention") or train.get("attn_implementation") == "flash_attention_2":
+            case["deepspeed_sections"] = NAMED_PRECISION  # The model would be built in float32.
         if not is_newest and train.get("gradient_checkpointing"):
             train.pop("unfrozen_parameters", None)  # This ZeRO-3 fails on frozen weights in these checkpoints.
         if "adapter" in train and train.get("gradient_checkpointing") and not is_newest:

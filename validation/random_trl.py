@@ -170,5 +170,7 @@ def draw_trl_job(seed: int, number: int) -> Case:
     if case["deepspeed"] and case["deepspeed"]["stage"] == 3 and train.get("use_peft") and not since(case, 1, 9):
         # ZeRO-3 releases frozen weights before a non-reentrant checkpoint has checked them.
         train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}
+    if command == "sft" and "eval_strategy" in train and since(case, 0, 26) and not since(case, 0, 27):
+        train.pop("use_liger_kernel", None)  # This release then reads an accuracy that is not there.
     train |= draw_methods(draw, case)
     return case

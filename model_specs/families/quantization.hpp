@@ -18,6 +18,7 @@ struct Quantization {
   Count group = 0;  // of inputs that share a scale; 0 for all
   bool quantizes_scales = false;
   DType compute_dtype = DType::fp16;
+  bool packs_into_bytes = false;    // bitsandbytes' default; otherwise its 4 bits pose as `compute_dtype`
   std::vector<std::string> spared;  // parts of module names
   bool spares_routers = false;      // Checkpoints always do.
 

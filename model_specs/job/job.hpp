@@ -83,6 +83,7 @@ struct Freeze {
 struct NamedChoice {
   std::string pattern;
   bool trains = false;
+  bool sees_wrappers = false;  // Each layer is by then inside PyTorch's CheckpointWrapper, which adds to the names.
 };
 
 // Of a vision-language model.

@@ -24,8 +24,9 @@ struct SequenceValues {};
 
 // Each token's cross-entropy, which the trainer works out from the logits so that it can weigh or gather them.
 struct TokenLosses {
-  bool widens = true;      // the logits to fp32
-  Count rows_at_once = 0;  // If set, it takes so many at a time, and backward takes them again.
+  bool widens = true;              // the logits to fp32
+  Count rows_at_once = 0;          // If set, it takes so many at a time, and backward takes them again.
+  bool overwrites_logits = false;  // with those rows' gradients
 };
 
 // The next-token loss from Cut Cross-Entropy's kernel, which takes the place of the head.

@@ -151,6 +151,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .stage0_shards_bf16_optimizer = !since("deepspeed", {0, 17, 6}),
       .evaluation_has_own_trace = !since("deepspeed", {0, 15, 4}),
       .stage3_casts_adapters = !since("deepspeed", {0, 19, 2}),
+      .stage3_reduces_in_own_dtype = since("deepspeed", {0, 20}),
       .copies_lone_gather = !since("deepspeed", {0, 18, 5}),
       .holds_recomputed_frozen_weights = since("deepspeed", {0, 19, 3}),
       .peft_shares_backward_hooks = !since("deepspeed", {0, 19, 3}),

@@ -297,6 +297,8 @@ struct Behaviour {
   // ZeRO-3 casts the adapters to 16 bits with the rest of a model that was built under `zero.Init` (runtime/engine.py,
   // DeepSpeedEngine._configure_distributed_model).
   bool stage3_casts_adapters = false;
+  // It reduces and sums the gradients of fp32 parameters in fp32 (zero/stage3.py, get_param_comm_dtype).
+  bool stage3_reduces_in_own_dtype = false;
   // A parameter that is gathered alone arrives in a buffer, and is then copied out of it (partition_parameters.py,
   // Init._allgather_params).
   bool copies_lone_gather = false;

@@ -11,14 +11,14 @@ namespace {
 
 // ms-swift's sequence_parallel/utils.py, ChunkedCrossEntropyLoss. All chunks make the same tensors, so one stands for
 // them. In backward, the gradient of the chunk before is still there.
-Tensor cross_entropy_in_chunks(const Tensor& logits, Count rows_at_once) {
-  const Shape chunk{std::min(rows_at_once, logits.size(0)), logits.size(1)};
-  const bool has_several = rows_at_once < logits.size(0);
+Tensor cross_entropy_in_chunks(const Tensor& logits, const TokenLosses& loss) {
+  const Shape chunk{std::min(loss.rows_at_once, logits.size(0)), logits.size(1)};
+  const bool has_several = loss.rows_at_once < logits.size(0);
   empty("log_softmax", chunk, logits.dtype());
   Tensor losses = empty("cat", Shape{logits.size(0)}, logits.dtype());
-  on_backward(losses, {logits}, {logits}, [chunk, has_several](const Node& node, const Tensor&) {
+  on_backward(losses, {logits}, {logits}, [chunk, has_several, loss](const Node& node, const Tensor&) {
     const DType dtype = node.saved[0].dtype();
-    Tensor gradient = empty_like("empty_like", node.saved[0]);
+    Tensor gradient = loss.overwrites_logits ? node.saved[0].detach() : empty_like("empty_like", node.saved[0]);
     const Tensor earlier = has_several ? empty("log_softmax_backward", chunk, dtype) : Tensor();
     const Tensor log_probabilities = empty("log_softmax", chunk, dtype);
     const Tensor picked = empty("nll_loss_backward", chunk, dtype);
@@ -37,7 +37,7 @@ Tensor compute_token_losses(const TokenLosses& loss, Predictor& policy, Batch ba
   const Scoped role(runtime().scope.role, Role::logits);
   const Tensor logits = loss.widens ? to(output.logits, DType::fp32) : output.logits;
   const Tensor rows = reshape(logits, {batch.labels.numel(), logits.size(-1)});
-  return loss.rows_at_once > 0 ? cross_entropy_in_chunks(rows, loss.rows_at_once) : cross_entropy(rows, batch.labels);
+  return loss.rows_at_once > 0 ? cross_entropy_in_chunks(rows, loss) : cross_entropy(rows, batch.labels);
 }
 
 }  // namespace memplan

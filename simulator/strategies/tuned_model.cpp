@@ -134,7 +134,8 @@ void TunedModel::quantize() {
     }
     const Tensor& weight = layer->weight();
     layer->quantized = {&format, weight.shape(), spec.dtype, weight};
-    const DType storage = format.method == Quantization::Method::bnb4 ? format.compute_dtype : DType::int8;
+    const bool poses = format.method == Quantization::Method::bnb4 && !format.packs_into_bytes;
+    const DType storage = poses ? format.compute_dtype : DType::int8;
     if (format.method != Quantization::Method::bnb8) {  // Int8Params keeps its shape, which a router may read.
       weight.impl()->layout = Layout::contiguous({ceil_div(weight.numel() * format.bits, 8 * size_of(storage))});
     }

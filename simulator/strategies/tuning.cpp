@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <regex>
 #include <set>
 
 #include "simulator/strategies/lora.hpp"
@@ -123,8 +124,12 @@ Names names_that_match(const CausalLm& model, const std::string& text) {
 
 void apply_choice(const CausalLm& model, const NamedChoice& choice) {
   const NamePattern pattern(choice.pattern, Setting::trained_modules);
+  static const std::regex layer(R"((layers|blocks)\.\d+\.)");
   for (const Parameter* parameter : model.parameters()) {
-    if (pattern.is_found_in(parameter->name)) parameter->tensor.set_requires_grad(choice.trains);
+    const std::string name = choice.sees_wrappers
+                                 ? std::regex_replace(parameter->name, layer, "$&_checkpoint_wrapped_module.")
+                                 : parameter->name;
+    if (pattern.is_found_in(name)) parameter->tensor.set_requires_grad(choice.trains);
   }
 }
 

@@ -83,7 +83,8 @@ void hand_in(Tensor grad, Node& input) {
   }
   if (!sum.has_data()) return;
   const Ref<TensorImpl>& impl = sum.impl();
-  const bool adds_in_place = impl.is_unique() && impl->storage.is_unique() && !impl->is_view && impl->layout.is_dense();
+  const bool is_sole_owner = impl.is_unique() && impl->storage.is_unique() && !impl->storage->has_python_object;
+  const bool adds_in_place = is_sole_owner && !impl->is_view && impl->layout.is_dense();
   if (adds_in_place) spend_in_place(grad.bytes());
   Tensor total = adds_in_place ? sum : empty("add", Layout::elementwise(sum.layout(), grad.layout()), sum.dtype());
   if (Observer* observer = runtime().observer) observer->on_operator(total, {sum, grad}, {});

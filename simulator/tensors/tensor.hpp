@@ -24,6 +24,7 @@ struct Storage : Recycled {
   Event allocation;
   const char* op = "";  // that made it
   bool used_on_other_stream = false;
+  bool has_python_object = false;  // It outlives its last name and holds a reference, so autograd never adds into it.
 };
 
 struct TensorImpl : Recycled {

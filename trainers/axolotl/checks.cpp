@@ -151,6 +151,11 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
   if (job.attention == Attention::flash) {
     const char* key = train.has("attn_implementation") ? "attn_implementation" : "flash_attention";
     refuse_flash_attention(train, key, scenario.cluster.device, job, scenario.model);
+    if (job.deepspeed() != nullptr && job.deepspeed()->builds_in_fp32) {
+      train.fail(key,
+                 "FlashAttention-2 fails on the float32 weights that ZeRO-3 builds here; in DeepSpeed's config, set "
+                 "`enabled` to true under bf16 or fp16, as zero3_bf16.json does");
+    }
   }
   const bool trains_fp16_weights = job.tuning == Tuning::full || !job.lora.whole_modules.empty();
   if (job.half_precision == DType::fp16 && job.data_parallel() && trains_fp16_weights) {

@@ -50,8 +50,7 @@ Attention read_attention(const Sources& sources) {
 bool reenters(const Sources& sources) {
   const Fields train(sources.train);
   if (const std::optional<bool> asked = asks_for_reentry(train)) return *asked;
-  if (train.is_active("rl")) return false;
-  if (train.is_active(kUnfrozen)) return sources.stack.behaviour.checkpoints_reenter_by_default;
+  if (train.is_active("rl") || train.is_active(kUnfrozen)) return false;
   return !since(sources, {0, 21}) ||
          (sources.deepspeed && Fields(*sources.deepspeed).section("zero_optimization").count("stage", 0, {0, 3}) == 3);
 }
@@ -91,7 +90,9 @@ void read_checkpointing(const Sources& sources, Job& job) {
   // core/trainers/mixins/activation_checkpointing.py wraps each layer itself, unless PEFT's model is checkpointed.
   job.activation_offload = activation_offload_of_trl(pinned_trl(sources));
   job.activation_offload->compacts_broadcasts = since(sources, {0, 18});  // _patch_trl_offload_compute_stream_clone
-  if (job.tuning == Tuning::full) job.checkpointing = Checkpointing::non_reentrant;
+  if (job.tuning != Tuning::full) return;
+  job.checkpointing = Checkpointing::non_reentrant;
+  for (NamedChoice& choice : job.choices) choice.sees_wrappers = true;
 }
 
 std::string eval_strategy(const Sources& sources) {

@@ -29,6 +29,7 @@ Quantization read_bitsandbytes(const Fields& train, DType loaded) {
           .bits = is_int8 ? 8 : 4,
           .quantizes_scales = !is_int8 && train.flag("bnb_4bit_use_double_quant", true),
           .compute_dtype = dtype_in(train, "bnb_4bit_compute_dtype", loaded == DType::bf16 ? loaded : DType::fp32),
+          .packs_into_bytes = train.text("bnb_4bit_quant_storage", "uint8") == "uint8",
           .spared = {"mlp.shared_expert_gate", "visual", "vision_tower", "multi_modal_projector"}};
 }
 
@@ -61,7 +62,11 @@ Loss language_loss_of(const Sources& sources, const Job& job) {
   const Fields train(sources.train);
   const Release release(sources.stack);
   if (train.has("loss_type")) train.fail("loss_type", "a loss of this kind is not modelled");
-  if (job.sequence.ranks() > 1) return TokenLosses{.widens = false, .rows_at_once = rows_at_once(sources.environment)};
+  if (job.sequence.ranks() > 1) {
+    return TokenLosses{.widens = false,
+                       .rows_at_once = rows_at_once(sources.environment),
+                       .overwrites_logits = release.overwrites_chunked_logits()};
+  }
   const bool scales = scales_tokens(train, release);
   if (scales && !release.has_per_token_loss()) train.fail("loss_scale", "this one is modelled from ms-swift 3.8 on");
   return scales || train.flag("enable_dft_loss") || train.flag("enable_channel_loss") ? Loss(TokenLosses())

@@ -52,6 +52,8 @@ struct Release {
   bool packs_and_deals_samples() const { return since({3, 3}); }
   // sequence_parallel/sequence_parallel.py, which replaced two older forms.
   bool has_ring_attention() const { return since({3, 9}); }
+  // sequence_parallel/utils.py, ChunkedCrossEntropyLoss.backward.
+  bool overwrites_chunked_logits() const { return !since({4, 6}); }
   // model/npu_patch/fsdp.py: on an NPU, FSDP 2 first casts the whole model to fp32.
   bool widens_for_fsdp_on_npu() const { return since({4, 0}); }
 

@@ -135,7 +135,8 @@ void load_model(const Fields& train, Scenario& scenario) {
     model.quantization = {.method = bits == 4 ? Quantization::Method::bnb4 : Quantization::Method::bnb8,
                           .bits = bits,
                           .quantizes_scales = bits == 4 && train.flag("double_quant"),
-                          .compute_dtype = job.half_precision.value_or(DType::fp32)};
+                          .compute_dtype = job.half_precision.value_or(DType::fp32),
+                          .packs_into_bytes = true};
   }
   // integrations/liger.py, apply_liger_kernel.
   if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;

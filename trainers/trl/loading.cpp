@@ -99,6 +99,10 @@ void apply_liger(const Sources& sources, Scenario& scenario) {
 
 }  // namespace
 
+const char* storage_key(const Sources& sources) {
+  return Release(sources).since({0, 26}) ? "bnb_4bit_quant_storage" : "dtype";
+}
+
 Document loading_arguments(const Sources& sources) {
   const Release release(sources);
   const Fields train(sources.train);
@@ -123,6 +127,7 @@ void load_models(const Sources& sources, Scenario& scenario) {
                  model.name + " is quantized already; name its unquantized checkpoint");
     }
     model.quantization = asked;
+    model.quantization.packs_into_bytes = given.text(storage_key(sources), "uint8") == "uint8";
   }
   model.dtype = loaded_dtype(sources, arguments, model.quantization.packs(), scenario.warnings);
   const bool is_four_bit = model.quantization.method == Quantization::Method::bnb4;

@@ -14,4 +14,7 @@ Document loading_arguments(const Sources& sources);
 // Gives the scenario both models as they are loaded, and the recipe their casts. The job has to have its back end.
 void load_models(const Sources& sources, Scenario& scenario);
 
+// The key that names the dtype into which 4-bit weights are packed.
+const char* storage_key(const Sources& sources);
+
 }  // namespace memplan::trl

@@ -6,6 +6,7 @@
 #include "support/text.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/trl/keys.hpp"
+#include "trainers/trl/loading.hpp"
 #include "trainers/trl/release.hpp"
 
 namespace memplan::trl {
@@ -34,13 +35,20 @@ void refuse_for_fsdp(const Sources& sources, const Job& job) {
 }
 
 // liger_kernel/transformers/monkey_patch.py, apply_liger_kernel_to_*, replaces the `forward` of whatever model it gets.
-void refuse_for_liger(const Fields& train, const Scenario& scenario) {
+void refuse_for_liger(const Sources& sources, const Scenario& scenario) {
+  const Fields train(sources.train);
   if (scenario.job.is<RewardModelling>()) {
     train.fail("use_liger_kernel",
                "Liger gives the reward model a language model's forward pass, which fails; set it to false");
   }
   if (const Family& family = *scenario.model.family; !family.ecosystem.liger.loss) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", family.type));
+  }
+  // trainer/sft_trainer.py, compute_loss, reads an accuracy that Liger reports only in training.
+  const Release release(sources);
+  if (release.is("sft") && scenario.job.eval_batch && release.since({0, 26}) && !release.since({0, 27})) {
+    train.fail("use_liger_kernel",
+               "with it, TRL 0.26 fails at the first evaluation; use a later TRL, or do not evaluate");
   }
 }
 
@@ -53,10 +61,9 @@ void refuse_quantized_shards(const Sources& sources, const Scenario& scenario, c
                "under FSDP, only 4-bit weights that PEFT does not prepare are modelled; that takes "
                "fsdp_cpu_ram_efficient_loading, and TRL 1.4 for all commands");
   }
-  const char* storage_key = Release(sources).since({0, 26}) ? "bnb_4bit_quant_storage" : "dtype";
-  if (train.text(storage_key) != "bfloat16" || scenario.model.dtype != DType::bf16) {
+  if (train.text(storage_key(sources)) != "bfloat16" || scenario.model.dtype != DType::bf16) {
     train.fail(
-        storage_key,
+        storage_key(sources),
         "FSDP shards 4-bit weights only if they are stored in the model's dtype; set this and dtype to bfloat16");
   }
 }
@@ -145,7 +152,7 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
     train.fail("model_name_or_path",
                "output_router_logits in its config.json is not modelled with a reference before TRL 1.8");
   }
-  if (job.uses_liger) refuse_for_liger(train, scenario);
+  if (job.uses_liger) refuse_for_liger(sources, scenario);
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario);
   if (job.fsdp()) refuse_for_fsdp(sources, job);
   refuse_for_back_end(train, scenario);

@@ -49,6 +49,8 @@ def keep_dora_finite() -> None:
 
 def flash_forward(q: torch.Tensor, *args: object) -> tuple[torch.Tensor, ...]:
     """What flash_api.cpp returns: the output, its log-sum-exp, no probabilities, and the generator's state."""
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        raise RuntimeError("flash-attn takes only 16-bit tensors")
     rows = (q.shape[0], q.shape[2], q.shape[1]) if q.dim() == 4 else (q.shape[1], q.shape[0])
     return (
         torch.empty_like(q),

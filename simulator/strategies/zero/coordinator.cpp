@@ -146,11 +146,13 @@ void Coordinator::drop_use(const Module& module, const Parameters& parameters) {
   }
 }
 
-// Mirrors PartitionedParameterCoordinator.trace_prologue and record_module.
+// Mirrors PartitionedParameterCoordinator.trace_prologue, record_module and record_parameters.
 void Coordinator::follow_trace(const Module& module) {
   if (trace_ == Trace::recording) {
     calls_.push_back(&module);
-    for (Parameter* parameter : needed_by(module)) {
+    Parameters in_order = needed_by(module);
+    std::ranges::sort(in_order, {}, &Parameter::index);
+    for (Parameter* parameter : in_order) {
       order_.push_back({parameter, step_});
       state(*parameter).steps.push_back(step_);
     }

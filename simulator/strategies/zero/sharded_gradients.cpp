@@ -20,7 +20,7 @@ ShardedGradients::ShardedGradients(const TunedModel& model, const Job& job, cons
     buckets_[engine_dtype].buffer = buffer("reduce bucket", Role::communication, config.reduce_bucket, engine_dtype);
   }
   const Offload& offload = config.optimizer_offload;
-  if (runtime().behaviour.stage3_casts_adapters || config.builds_in_fp32) only_dtype_ = engine_dtype;
+  if (!runtime().behaviour.stage3_reduces_in_own_dtype || config.builds_in_fp32) only_dtype_ = engine_dtype;
   for (const auto& [own_dtype, parameters] : by_dtype(model.trainable())) {
     const DType dtype = only_dtype_.value_or(own_dtype);
     Bucket& bucket = buckets_[dtype];
