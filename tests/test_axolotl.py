@@ -148,6 +148,15 @@ def test_zero3_builds_in_float32_while_the_precision_is_auto(memplan):
     assert "fails on the float32 weights" in memplan.error("check", config, *EIGHT_A100)
 
 
+def test_a_reward_model_under_zero3_is_refused_and_never_planned(memplan):
+    keys = {"reward_model": True, "model_type": "AutoModelForSequenceClassification", "num_labels": 1}
+    config = job(memplan, deepspeed="deepspeed_configs/zero3_bf16.json", **keys)
+    assert "use ZeRO-2 or FSDP" in memplan.error("check", config, *EIGHT_A100)
+    assert memplan.json("check", config, *EIGHT_A100, *release("0.13.1"))["verdict"] == "fits"
+    said = memplan.run("plan", job(memplan, "Qwen3-32B", **keys), *EIGHT_A100, "--out", "plan").stdout
+    assert ("ZeRO-2" in said, "ZeRO-3" in said) == (True, False)
+
+
 def test_offloading_puts_its_wrapper_into_the_names_of_unfrozen_parameters(memplan):
     keys = {"gradient_checkpointing": True, "unfrozen_parameters": ["model.norm", "model.layers.0.input_layernorm"]}
     assert check(memplan, **keys)["parameters"]["trainable"] == 2 * WIDTH

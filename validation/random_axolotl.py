@@ -123,6 +123,8 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
     if case["deepspeed"] and case["deepspeed"]["stage"] == 3:
         if "reward_model" in train and "adapter" in train and not is_newest:
             case["deepspeed"] = {"stage": 2}  # This ZeRO-3 fails on the adapter's copy of the head.
+        if "reward_model" in train and "load_in_4bit" not in train and is_newest:
+            case["deepspeed"] = {"stage": 2}  # Axolotl reads the head, which ZeRO-3 has sharded.
         if train.get("rl") == "kto" and "adapter" not in train and not is_newest:
             train["rl"] = "dpo"  # The older TRL cannot copy a sharded policy.
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]

@@ -157,6 +157,11 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
                  "`enabled` to true under bf16 or fp16, as zero3_bf16.json does");
     }
   }
+  // loaders/model.py, _reinitialize_classification_head, reads a head that ZeRO-3 has already sharded.
+  if (job.is<RewardModelling>() && job.zero_stage() == 3 && !scenario.model.quantization.packs() &&
+      since(sources, {0, 17})) {
+    train.fail("reward_model", "from 0.17 on, Axolotl fails as it loads one under ZeRO-3; use ZeRO-2 or FSDP");
+  }
   const bool trains_fp16_weights = job.tuning == Tuning::full || !job.lora.whole_modules.empty();
   if (job.half_precision == DType::fp16 && job.data_parallel() && trains_fp16_weights) {
     train.fail("fp16", "PyTorch cannot unscale the gradients of the 16-bit weights that Axolotl loads; use DeepSpeed");

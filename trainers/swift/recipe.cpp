@@ -151,6 +151,8 @@ ModelSpec as_loaded(ModelSpec model, const Sources& sources) {
     // QuantizeArguments.get_modules_to_not_convert spares the routers.
     if (model.experts() != nullptr) model.quantization.spares_routers = true;
   }
+  // model/models/qwen.py, Qwen2VLLoader.get_model, tells transformers where each of Qwen's towers embeds its patches.
+  if (model.vision) model.vision->has_input_hook = true;
   if (sources.hardware.device.platform == Platform::ascend) model.fused = npu_kernels(sources, model);
   return model;
 }
