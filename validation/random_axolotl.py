@@ -140,8 +140,6 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
             train.pop("gradient_checkpointing", None)  # The older ZeRO-3 fails on the other kind.
     if "fsdp_config" in train and case["model"].startswith("gemma-3") and not is_newest:
         train["fsdp_config"]["transformer_layer_cls_to_wrap"] = "Gemma3DecoderLayer"  # Its own list names a tower's.
-    if train.get("fsdp_config", {}).get("offload_params") and "load_in_4bit" in train:
-        train |= dict.fromkeys(LORA_KERNELS, False)  # They do not find the scales of offloaded weights.
     if "fsdp_config" in train and "load_in_4bit" in train and not is_newest:
         # Its patch for 4-bit weights rewrites the source of FSDP 2 in an older PyTorch than the tracer's.
         train["adapter"] = "lora"

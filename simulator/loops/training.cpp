@@ -63,8 +63,13 @@ class TrainingLoop {
       const Tensor policy =
           buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
       std::array<std::optional<TunedModel>, 2> policy_and_spare;
-      for (std::optional<TunedModel>& loaded : policy_and_spare) {
-        if (job_.recipe.loads_spare_reference) loaded.emplace(scenario, scenario.model, reference_job_).load();
+      Tensor their_shards;
+      if (job_.recipe.loads_spare_reference && job_.zero_stage() < 3) {
+        for (auto& loaded : policy_and_spare) loaded.emplace(scenario, scenario.model, reference_job_).load();
+      } else if (job_.recipe.loads_spare_reference) {
+        const Place place = job_.deepspeed()->parameter_offload ? Place::host : Place::device;
+        const Bytes each = bytes_of(model_.all()) / scenario.cluster.ranks;
+        their_shards = buffer("shard", Role::weights, 2 * each, DType::int8, place);
       }
       reference_ = make_predictor(reference_model_.emplace(scenario, *scenario.reference, reference_job_),
                                   reference_job_, scenario.cluster.ranks);

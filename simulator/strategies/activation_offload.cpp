@@ -49,7 +49,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
       // With nothing left to unpack, it takes the next backward pass for its own, even that of a checkpoint.
       if (waiting_.empty()) own_depth_ = running_.size() + 1;
       waiting_.insert(node.packed_as);
-      ++last_id_;
+      last_id_ += node.saved[slot].impl()->parts;
       if (!stays(node.saved[slot])) send_off(node, slot);
     }
   }

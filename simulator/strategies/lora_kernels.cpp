@@ -126,9 +126,12 @@ class LoraKernel {
     return y;
   }
 
+  // The adapters' matrices as they are saved, in one tensor.
   Tensor narrowed_adapters(DType dtype) const {
     const bool is_copied = is_lean() && first_adapter().dtype() != dtype;
-    return is_copied ? empty("to", Shape{adapter_numel_}, dtype) : Tensor();
+    Tensor all = is_copied ? empty("to", Shape{adapter_numel_}, dtype) : placeholder();
+    all.impl()->parts = static_cast<std::uint8_t>(2 * layers_.size());
+    return all;
   }
   const Tensor& first_adapter() const { return layers_.front()->parameters().back()->tensor; }
 

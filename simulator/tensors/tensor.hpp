@@ -36,6 +36,7 @@ struct TensorImpl : Recycled {
   bool is_offset = false;  // It starts inside its storage, as each part of a split but the first does.
   bool requires_grad = false;
   std::uint8_t copies = 1;  // of a parameter in a bundle, and of its gradient
+  std::uint8_t parts = 1;   // how many small tensors it stands for, among those that a node saves
   int parameter = -1;       // its index in the model, if it is one
   std::uint32_t slot = 0;   // for an Observer's use
   Layout layout;

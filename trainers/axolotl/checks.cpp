@@ -203,14 +203,6 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
                                             scenario.model.family->type),
                                 severity});
   }
-  // monkeypatch/fsdp2_qlora.py finds the scales through the class of a shard, which a pinned copy does not have.
-  if ((kernels.mlp || kernels.qkv || kernels.output) && scenario.model.quantization.packs() && scenario.job.fsdp() &&
-      scenario.job.fsdp()->version == 2 && scenario.job.fsdp()->offloads) {
-    scenario.hazards.push_back({kKernelsLoseScales,
-                                "Axolotl's LoRA kernels may fail on 4-bit weights that FSDP 2 offloads; set "
-                                "lora_mlp_kernel, lora_qkv_kernel and lora_o_kernel to false",
-                                Severity::tight});
-  }
   // cut_cross_entropy/cce.py, LinearCrossEntropyFunction.backward, releases a head that ZeRO-3 still holds.
   if (scenario.job.zero_stage() == 3 && std::holds_alternative<CutCrossEntropy>(scenario.job.recipe.loss)) {
     scenario.hazards.push_back({"zero3_cut_cross_entropy",

@@ -7,7 +7,6 @@ namespace memplan::axolotl {
 
 inline constexpr const char* kRemovedFsdp = "fsdp1_removed";
 inline constexpr const char* kKernelsFail = "lora_kernels_unsupported";
-inline constexpr const char* kKernelsLoseScales = "lora_kernels_offloaded";
 
 // Refuses a plugin, a class of model or a value that is not modelled.
 void refuse_inputs(const Sources& sources);

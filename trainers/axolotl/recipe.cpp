@@ -121,7 +121,7 @@ void apply_zero3_loading(const Sources& sources, Scenario& scenario) {
 // KTOTrainer.__init__ then makes a frozen copy of the policy or, from 1.2 on, loads the checkpoint again in fp32.
 void leave_reference_to_trl(Version trl, Scenario& scenario) {
   Recipe& recipe = scenario.job.recipe;
-  recipe.loads_spare_reference = scenario.job.zero_stage() < 3 && !recipe.loads_on_host;
+  recipe.loads_spare_reference = !recipe.loads_on_host;
   recipe.freezes_reference = trl < Version{1, 2};
   if (!recipe.freezes_reference) scenario.reference->dtype = DType::fp32;
 }

@@ -92,9 +92,6 @@ class Axolotl final : public TransformersTrainer {
       fill_in(sources, "lora_mlp_kernel", true);
       for (const char* key : {"lora_qkv_kernel", "lora_o_kernel"}) sources.train.set(key, false);
     }
-    if (hazard == kKernelsLoseScales) {
-      for (const char* key : kLoraKernelKeys) sources.train.set(key, false);
-    }
     if (settings.adds_liger) add_liger(sources);
     if (settings.sharding && settings.sharding->stage == 3 && sources.deepspeed) name_precision(sources);
     if (settings.batch) sources.train.erase("batch_size");

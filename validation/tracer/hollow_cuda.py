@@ -112,11 +112,11 @@ def pretend_to_be_an_a100() -> None:
     torch.cuda.nvtx._nvtx = Inert()
 
     def pin(self: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-        self.was_pinned = True
+        self.untyped_storage().was_pinned = True  # Its views are pinned too.
         return self
 
     torch.Tensor.pin_memory = pin
-    torch.Tensor.is_pinned = lambda self, *args, **kwargs: hasattr(self, "was_pinned")
+    torch.Tensor.is_pinned = lambda self, *args, **kwargs: hasattr(self.untyped_storage(), "was_pinned")
     torch.autograd.set_multithreading_enabled(False)
 
 
