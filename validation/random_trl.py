@@ -167,9 +167,12 @@ def draw_trl_job(seed: int, number: int) -> Case:
     elif is_replicated and train.get("use_peft") and recomputes_reentrantly(case):
         # For a PEFT model the Trainer has DDP look for unused parameters, which reentrant checkpoints break.
         train["ddp_find_unused_parameters"] = False
-    if case["deepspeed"] and case["deepspeed"]["stage"] == 3 and train.get("use_peft") and not since(case, 1, 9):
+    stage = (case["deepspeed"] or {}).get("stage")
+    if stage == 3 and train.get("use_peft") and not since(case, 1, 9):
         # ZeRO-3 releases frozen weights before a non-reentrant checkpoint has checked them.
         train["gradient_checkpointing_kwargs"] = {"use_reentrant": True}
+    if command == "reward" and train.get("use_peft") and stage == 3 and not since(case, 1, 21):
+        case["deepspeed"] = {"stage": 2}  # This ZeRO-3 fails on the adapter's copy of the head.
     if command == "sft" and "eval_strategy" in train and since(case, 0, 26) and not since(case, 0, 27):
         train.pop("use_liger_kernel", None)  # This release then reads an accuracy that is not there.
     train |= draw_methods(draw, case)

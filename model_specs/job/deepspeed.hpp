@@ -31,6 +31,7 @@ struct DeepSpeed {
   bool deals_round_robin = false;
   bool builds_in_fp32 = false;       // ZeRO-3 then keeps the weights, and computes, in fp32 whatever the precision is.
   bool passes_through_fp32 = false;  // It builds each weight in fp32 too, and narrows the shards before it trains.
+  bool offloads_in_fp32 = false;     // The model that trains ends up as with `builds_in_fp32`, but not a reference.
   bool gathers_at_save = false;
   Count reduce_bucket = 0;
   Count sub_group = 0;

@@ -13,11 +13,11 @@
 namespace memplan::axolotl {
 namespace {
 
-// loaders/model.py, ModelLoader._prepare_model_for_quantization.
+// loaders/model.py, ModelLoader._prepare_model_for_quantization. It means to skip ZeRO-3 too, but by then nothing
+// holds the config that transformers would know ZeRO-3 by.
 bool prepares_quantized(const Sources& sources, const Job& job) {
   const Fields train(sources.train);
-  const bool is_skipped =
-      job.zero_stage() == 3 || (job.fsdp() && (job.fsdp()->fills_from_rank0 || train.flag("load_in_4bit")));
+  const bool is_skipped = job.fsdp() && (job.fsdp()->fills_from_rank0 || train.flag("load_in_4bit"));
   return job.tuning == Tuning::lora && (train.flag("load_in_4bit") || train.flag("load_in_8bit")) && !is_skipped;
 }
 
@@ -115,6 +115,24 @@ void apply_zero3_loading(const Sources& sources, Scenario& scenario) {
       {"weights_in_float32", fmt::format("under Axolotl, ZeRO-3 keeps the weights and computes in float32 unless its "
                                          "config has {}.enabled: true, as zero3_bf16.json does",
                                          name)});
+}
+
+// Offloaded shards are moved into one buffer of the first parameter's dtype (deepspeed/runtime/zero/stage3.py,
+// _create_param_groups_fp16_flat_cpu_memory). That is the embedding, which DeepSpeed 0.19 leaves as it is.
+void apply_zero3_offload(const Sources& sources, Scenario& scenario) {
+  Job& job = scenario.job;
+  auto* zero = std::get_if<DeepSpeed>(&job.parallelism);
+  if (zero == nullptr || zero->stage < 3 || !zero->parameter_offload || job.tuning != Tuning::full) return;
+  const Behaviour& behaviour = sources.stack.behaviour;
+  if (!job.half_precision || behaviour.stage3_casts_adapters || behaviour.stage3_reduces_in_own_dtype) return;
+  for (const Cast& cast : job.recipe.casts_before_adapters) {
+    if (cast.part == Cast::Of::embeddings) zero->offloads_in_fp32 = cast.dtype == DType::fp32;
+  }
+  if (!zero->offloads_in_fp32 || zero->builds_in_fp32) return;
+  scenario.warnings.push_back(
+      {"weights_in_float32",
+       "Axolotl leaves the embedding in float32, so with offload_param ZeRO-3 keeps all weights "
+       "and computes in float32; with FlashAttention it does not"});
 }
 
 // train.py, setup_reference_model, loads a reference that core/builders/rl.py hands only to DPO's trainer. TRL's
@@ -215,6 +233,7 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
       .loss = cuts_loss ? Loss(CutCrossEntropy{train.flag("cut_cross_entropy_accum_c_fp32")}) : ModelLoss(),
   };
   apply_zero3_loading(sources, scenario);
+  apply_zero3_offload(sources, scenario);
   // PEFT's preparation turns reentrant checkpoints on, and under offloading the Trainer does not set them again.
   if (job.activation_offload && prepares_quantized(sources, job)) job.checkpointing = Checkpointing::reentrant;
   if (!is_language_modelling(job.objective)) follow_trl(sources, scenario);

@@ -149,7 +149,8 @@ class Fsdp2 final : public FsdpEngine {
   void before_borrowing(const Module& module) override {
     if (&module == &model_.module()) return gather_head();
     for (const Module* inner : module.modules()) {
-      if (unit_of(*inner) != kNoUnit) gather(unit_of(*inner));
+      const bool is_read = std::ranges::count(module.borrowed_parameters(), inner->id(), &Parameter::owner) > 0;
+      if (is_read && unit_of(*inner) != kNoUnit) gather(unit_of(*inner));
     }
   }
 

@@ -20,9 +20,10 @@ LoadedShards::LoadedShards(const TunedModel& model, const DeepSpeed& config, DTy
   if (is_packed || runtime().behaviour.stage3_casts_adapters) {
     model.cast(dtype);
   } else if (config.parameter_offload) {
-    // Offloaded shards that train are moved into one buffer of the engine's dtype (runtime/zero/stage3.py,
-    // _create_param_groups_fp16_flat_cpu_memory).
-    model.cast_trainable(dtype);
+    // Offloaded shards that train are moved into one buffer, of the engine's dtype or, in DeepSpeed 0.19, of the first
+    // one's (runtime/zero/stage3.py, _create_param_groups_fp16_flat_cpu_memory).
+    const bool follows_first = !runtime().behaviour.stage3_reduces_in_own_dtype && !model.trainable().empty();
+    model.cast_trainable(follows_first ? model.trainable().front()->tensor.dtype() : dtype);
   }
   for (const Parameter* parameter : model.all()) partition(*parameter);
 }

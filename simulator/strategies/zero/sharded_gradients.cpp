@@ -79,6 +79,7 @@ void ShardedGradients::reduce(Bucket& bucket, bool ends_step) {
     reduced = buffer("mul", Role::communication, copies ? bucket.waiting_numel : 0, dtype);
   } else if (bucket.waiting.size() == 1 && bucket.waiting_numel % ranks_ == 0) {
     reduced = bucket.waiting.front()->tensor.grad().detach();
+    if (config_.offloads_in_fp32) reduced = buffer("to", Role::communication, bucket.waiting_numel, dtype);
   } else {
     reduced = buffer("reduce_scatter", Role::communication, shards_.shard_numel(bucket.waiting) * ranks_, dtype);
   }
@@ -96,7 +97,7 @@ void ShardedGradients::store(const Parameter& parameter, Place sums, bool ends_s
   const Scoped owner(runtime().scope.module, parameter.owner);
   const Count numel = shards_.shard_numel(parameter) / parameter.copies();
   const Scoped in_turn(runtime().scope.repeats, static_cast<std::uint16_t>(parameter.copies()));
-  const DType dtype = parameter.tensor.dtype();
+  const DType dtype = config_.offloads_in_fp32 ? only_dtype_.value_or(DType::fp32) : parameter.tensor.dtype();
   const Tensor sum = config_.optimizer_offload ? buffer("gradient shard", Role::gradients, numel, dtype) : Tensor();
   spend_in_place(numel * size_of(dtype));
   transfer(2 * numel * size_of(dtype), sums);

@@ -60,7 +60,7 @@ class Zero3 final : public Engine {
       : model_(model),
         job_(job),
         config_(config),
-        shards_(model, config, dtype_of_shards(job, config), ranks),
+        shards_(model, config, config.offloads_in_fp32 ? DType::fp32 : dtype_of_shards(job, config), ranks),
         coordinator_(model, config, shards_),
         evaluation_coordinator_(model, config, shards_),
         optimizer_(model, job, config, shards_),
