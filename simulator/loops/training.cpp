@@ -30,6 +30,13 @@ Job without_training(Job job) {
   return job;
 }
 
+// A reference that is loaded in a dtype of its own does not go through the policy's casts.
+Job job_of_reference(const Scenario& scenario) {
+  Job job = without_training(scenario.job);
+  if (scenario.reference && scenario.reference->dtype != scenario.model.dtype) job.recipe.casts_before_adapters.clear();
+  return job;
+}
+
 // The micro-batches of each optimizer step. The first step only has to make the optimizer's state, the second then
 // shows a micro-step without gradients and one with them, and a third shows what an evaluation leaves behind.
 std::vector<std::vector<BatchShape>> steps_to_run(const Job& job, const Workload& workload, bool skips_repeats) {
@@ -53,7 +60,7 @@ class TrainingLoop {
         workload_(workload),
         options_(options),
         model_(scenario),
-        reference_job_(without_training(job_)) {
+        reference_job_(job_of_reference(scenario)) {
     if (scenario.reference) {
       // The policy is loaded first, and sharded last.
       const bool waits_whole = job_.fsdp() && !job_.fsdp()->loads_on_host && !job_.recipe.loads_on_host;
@@ -62,10 +69,11 @@ class TrainingLoop {
                                 : 0;
       const Tensor policy =
           buffer("weight", Role::weights, waits_whole ? bytes_of(model_.all()) + widened : 0, DType::int8);
+      const Job like_policy = without_training(job_);
       std::array<std::optional<TunedModel>, 2> policy_and_spare;
       Tensor their_shards;
       if (job_.recipe.loads_spare_reference && job_.zero_stage() < 3) {
-        for (auto& loaded : policy_and_spare) loaded.emplace(scenario, scenario.model, reference_job_).load();
+        for (auto& loaded : policy_and_spare) loaded.emplace(scenario, scenario.model, like_policy).load();
       } else if (job_.recipe.loads_spare_reference) {
         const Place place = job_.deepspeed()->parameter_offload ? Place::host : Place::device;
         const Bytes each = bytes_of(model_.all()) / scenario.cluster.ranks;

@@ -6,6 +6,7 @@
 
 #include "support/text.hpp"
 #include "trainers/swift/keys.hpp"
+#include "trainers/swift/releases.hpp"
 
 namespace memplan::swift {
 
@@ -64,8 +65,9 @@ Media read_media(const Sources& sources) {
   if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: " + model.name + " takes no video");
   Media media = media_of(request, read_picture_limits(sources), tower, sources.tokens.has_value());
   // template/base.py, _get_inputs_embeds_hf, shows the tower a black picture where a batch has none, and
-  // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so under DeepSpeed.
-  if (is_embedded_ahead(model) || (!tower.has_fixed_size() && sources.deepspeed)) {
+  // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so for Qwen3-VL, before 3.10 only under DeepSpeed.
+  const bool is_patched = sources.deepspeed || Release(sources.stack).since({3, 10});
+  if (is_embedded_ahead(model) || (!tower.has_fixed_size() && is_patched)) {
     media.dummy = square_picture(56, tower);
   }
   media.dummy_takes_tokens = false;
