@@ -157,6 +157,12 @@ def test_a_reward_model_under_zero3_is_refused_and_never_planned(memplan):
     assert ("ZeRO-2" in said, "ZeRO-3" in said) == (True, False)
 
 
+def test_fsdp1_is_refused_beside_a_lora_kernel(memplan):
+    older = [*EIGHT_A100, *release("0.13.1")]
+    assert "under FSDP 1" in memplan.error("check", job(memplan, **LORA, **FSDP1, lora_qkv_kernel=True), *older)
+    assert check(memplan, *older, **LORA, **FSDP1, lora_qkv_kernel=False)["job"]["backend"] == "fsdp"
+
+
 def test_offloading_puts_its_wrapper_into_the_names_of_unfrozen_parameters(memplan):
     keys = {"gradient_checkpointing": True, "unfrozen_parameters": ["model.norm", "model.layers.0.input_layernorm"]}
     assert check(memplan, **keys)["parameters"]["trainable"] == 2 * WIDTH

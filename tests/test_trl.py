@@ -135,6 +135,14 @@ def test_what_is_not_modelled_is_refused_by_name(memplan, arguments, cause):
     assert cause in memplan.error("check", *A100, EXAMPLE, *arguments)
 
 
+def test_offloading_under_zero3_needs_a_frozen_head(memplan):
+    zero3 = "deepspeed={zero_optimization: {stage: 3}, bf16: {enabled: auto}}"
+    words = ["check", QWEN, SFT, "dtype=bfloat16", "activation_offloading=true", zero3, *EIGHT_A100, *SHORT]
+    words += ["--stack", "trl=1.21.0"]
+    assert "unless the head is frozen" in memplan.error(*words)
+    assert memplan.json(*words, "use_peft=true")["verdict"] == "fits"
+
+
 def test_jobs_that_are_known_to_crash_get_a_warning(memplan):
     assert "ddp_reentrant_checkpoints" in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100, *OLDER))
     assert "ddp_reentrant_checkpoints" not in warning_ids(memplan.json("check", EXAMPLE, *EIGHT_A100, *NEWER))

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "support/text.hpp"
+#include "trainers/axolotl/adapter.hpp"
 #include "trainers/axolotl/config.hpp"
 #include "trainers/axolotl/fsdp.hpp"
 #include "trainers/axolotl/job.hpp"
@@ -70,6 +71,12 @@ void refuse_for_fsdp(const Sources& sources, const Scenario& scenario) {
   }
   if (job.lora.is_dora || !job.lora.whole_modules.empty()) {
     train.fail(job.lora.is_dora ? "peft_use_dora" : "lora_modules_to_save", "not modelled under FSDP");
+  }
+  // utils/schemas/config.py, check_multigpu_lora_kernels.
+  for (const char* key : kLoraKernelKeys) {
+    if (train.flag(key) && job.fsdp()->version == 1 && scenario.cluster.ranks > 1) {
+      train.fail(key, "Axolotl refuses its LoRA kernels under FSDP 1; set it to false, or use fsdp_version: 2");
+    }
   }
   if (weights.packs() && weights.method != Quantization::Method::bnb4) {
     train.fail("fsdp_config", "of quantized weights, only load_in_4bit is modelled under FSDP");

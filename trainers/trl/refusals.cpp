@@ -20,6 +20,14 @@ void refuse_for_deepspeed(const Fields& train, const Scenario& scenario) {
                "neither TRL nor this DeepSpeed tells ZeRO-3 to gather this model's experts together, so it hangs; use "
                "stage 2");
   }
+  // trainer/utils.py, maybe_gather_lm_head_ctx, reads ZeRO-3's attributes, which a weight that trains loses once the
+  // offloading hooks have saved it.
+  const bool trains_head = job.tuning == Tuning::full || !job.lora.whole_modules.empty();
+  if (job.zero_stage() == 3 && job.activation_offload && trains_head && fuses_head(job.recipe.loss)) {
+    train.fail(
+        "activation_offloading",
+        "with it, TRL's chunked loss fails under ZeRO-3 unless the head is frozen; set it to false, or use ZeRO-2");
+  }
 }
 
 void refuse_for_fsdp(const Sources& sources, const Job& job) {
