@@ -59,7 +59,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
     for (auto [entry, end] = sent_.equal_range(node.packed_as); entry != end; entry = sent_.erase(entry)) {
       node.saved[entry->second.slot] = bring_back(entry->second);
     }
-    // Both hooks ask for `untyped_storage()`.
+    // The hooks call `untyped_storage()`, which leaves a Python object that refers to the storage.
     for (const Tensor& tensor : node.saved) {
       if (tensor && tensor.has_data()) tensor.impl()->storage->has_python_object = true;
     }

@@ -167,7 +167,7 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
   // loaders/model.py, _reinitialize_classification_head, reads a head that ZeRO-3 has already sharded.
   if (job.is<RewardModelling>() && job.zero_stage() == 3 && !scenario.model.quantization.packs() &&
       since(sources, {0, 17})) {
-    train.fail("reward_model", "from 0.17 on, Axolotl fails as it loads one under ZeRO-3; use ZeRO-2 or FSDP");
+    train.fail("reward_model", "from 0.17 on, Axolotl cannot load a reward model under ZeRO-3; use ZeRO-2 or FSDP");
   }
   const bool trains_fp16_weights = job.tuning == Tuning::full || !job.lora.whole_modules.empty();
   if (job.half_precision == DType::fp16 && job.data_parallel() && trains_fp16_weights) {

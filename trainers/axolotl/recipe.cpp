@@ -13,8 +13,8 @@
 namespace memplan::axolotl {
 namespace {
 
-// loaders/model.py, ModelLoader._prepare_model_for_quantization. It means to skip ZeRO-3 too, but by then nothing
-// holds the config that transformers would know ZeRO-3 by.
+// loaders/model.py, ModelLoader._prepare_model_for_quantization. Its test for ZeRO-3 never holds, because
+// transformers has by then lost its weak reference to DeepSpeed's config.
 bool prepares_quantized(const Sources& sources, const Job& job) {
   const Fields train(sources.train);
   const bool is_skipped = job.fsdp() && (job.fsdp()->fills_from_rank0 || train.flag("load_in_4bit"));

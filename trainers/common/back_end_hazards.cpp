@@ -235,6 +235,12 @@ void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weight
          "raises CheckpointError; make the checkpoints reentrant with " +
              reentry_key});
   }
+  if (job.activation_offload && scenario.model.quantization.method == Quantization::Method::bnb8) {
+    scenario.hazards.push_back({"offloaded_8_bit_inputs",
+                                "with 8-bit weights, activation_offloading can leave more on the device than is "
+                                "simulated; turn it off, or use 4-bit weights",
+                                Severity::tight});
+  }
   if (job.activation_offload && job.checkpoints && reenters && scenario.model.experts() != nullptr) {
     scenario.hazards.push_back({"offloaded_experts_pile_up",
                                 "under reentrant checkpoints, activation_offloading leaves recomputed tensors on the "

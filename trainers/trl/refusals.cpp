@@ -26,7 +26,7 @@ void refuse_for_deepspeed(const Fields& train, const Scenario& scenario) {
   if (job.zero_stage() == 3 && job.activation_offload && trains_head && fuses_head(job.recipe.loss)) {
     train.fail(
         "activation_offloading",
-        "with it, TRL's chunked loss fails under ZeRO-3 unless the head is frozen; set it to false, or use ZeRO-2");
+        "under ZeRO-3 it makes TRL's chunked loss fail, unless the head is frozen; set it to false, or use ZeRO-2");
   }
 }
 
