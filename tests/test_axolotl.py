@@ -262,20 +262,13 @@ def test_kto_trains_adapters_that_a_pass_without_gradients_has_cast(memplan):
     assert report["peak"]["role_bytes"]["optimizer"] == pytest.approx(8 * report["parameters"]["trainable"], rel=0.02)
 
 
-def test_offloading_beside_8_bit_weights_is_at_best_tight(memplan):
-    keys = LORA | {"load_in_8bit": True, "rl": "dpo", "gradient_checkpointing": True}
-    report = check(memplan, activation_offloading=True, **keys)
-    assert (report["verdict"], "offloaded_8_bit_inputs" in warning_ids(report)) == ("tight", True)
-    assert check(memplan, **keys)["verdict"] == "fits"
-
-
-def test_offloading_recomputed_experts_is_at_best_tight(memplan):
-    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True, "model": "Qwen3-30B-A3B"}
-    keys |= {"lora_target_linear": False, "lora_target_modules": ["q_proj"]}
-    card = ["--device", "h200"]
-    report = check(memplan, *card, activation_offloading=True, **keys)
-    assert (report["verdict"], "offloaded_experts_pile_up" in warning_ids(report)) == ("tight", True)
-    assert "offloaded_experts_pile_up" not in warning_ids(check(memplan, *card, **keys))
+def test_offloading_reentrant_checkpoints_beside_moved_weights_is_at_best_tight(memplan):
+    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True}
+    zero = {"deepspeed": {"zero_optimization": {"stage": 1}, "bf16": {"enabled": True}}}
+    report = check(memplan, activation_offloading=True, **keys, **zero)
+    assert (report["verdict"], "offloaded_layers_pile_up" in warning_ids(report)) == ("tight", True)
+    assert check(memplan, **keys, **zero)["verdict"] == "fits"
+    assert check(memplan, activation_offloading=True, **keys)["verdict"] == "fits"
 
 
 def test_a_plan_is_written_in_axolotls_keys_and_reads_back(memplan):

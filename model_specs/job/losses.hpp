@@ -50,8 +50,9 @@ struct PreferenceLoss {
   bool keeps_mismatches = false;   // Their logits outlive the pass that follows.
   bool policy_caches = false;      // Nothing turns its KV cache off, unless checkpointing does.
   bool reference_caches = false;
-  Count precomputed_batch = 0;    // If set, the reference scores all samples beforehand, so many at a time.
-  bool precomputes_late = false;  // Those of evaluation are scored only once that begins.
+  Count precomputed_batch = 0;           // If set, the reference scores all samples beforehand, so many at a time.
+  bool precomputes_in_autocast = false;  // The policy has none of its own until accelerate has prepared it.
+  bool precomputes_late = false;         // Those of evaluation are scored only once that begins.
 };
 
 // A head with one output has taken the place of the vocabulary's, and scores each sequence.

@@ -80,7 +80,8 @@ struct Recipe {
   bool checkpoints_frozen_layers = true;
   bool checkpoints_require_input_gradients = false;  // of each layer that trains
   bool checkpoints_require_mask_gradients = false;   // of a float attention mask too
-  bool backward_reaches_embeddings = true;           // even through frozen layers
+  bool reference_ends_reentry = false;  // After the reference's first pass, the checkpoints are no longer reentrant.
+  bool backward_reaches_embeddings = true;  // even through frozen layers
 
   // Kernels.
   bool offers_liger = true;

@@ -92,6 +92,9 @@ class TrainingLoop {
   void train() {
     precompute_reference_scores();
     if (job_.resumes) engine_->resume();
+    if (job_.recipe.reference_ends_reentry && workload_.eval && scenario_.schedule.evaluates_first) {
+      model_.checkpoint_without_reentry();
+    }
     if (workload_.is_in_parts) return train_in_parts();
     // ZeRO-3 keeps what it decides there, when it has seen no backward pass that would use a parameter again.
     if (workload_.eval && scenario_.schedule.evaluates_first && job_.zero_stage() == 3) evaluate(*workload_.eval);
@@ -123,7 +126,10 @@ class TrainingLoop {
     shape.samples = (job_.takes_pairs() ? 2 : 1) * loss->precomputed_batch;
     shape.padding = shape.is_padded() ? std::max<Count>(shape.padding * shape.samples / workload_.train.samples, 1) : 0;
     const Scoped evaluating(runtime().training, false);
-    precompute_reference(*loss, *engine_, reference_.get(), make_batch(shape, scenario_));
+    Batch batch = make_batch(shape, scenario_);
+    const bool has_own = loss->precomputes_in_autocast || (job_.is<Dpo>() && job_.recipe.autocasts_preference_loss);
+    batch.skips_autocast = !reference_ && !has_own;
+    precompute_reference(*loss, *engine_, reference_.get(), std::move(batch));
   }
 
   void train_in_parts() {
@@ -177,6 +183,7 @@ class TrainingLoop {
     std::shared_ptr<SavedTensorHooks> offload = make_activation_offload(job_, model_, last_offloaded_node_);
     const Scoped hooks(state.saved_tensor_hooks, offload.get());
     Tensor loss = compute_loss(job_, *engine_, reference_.get(), batch);
+    if (job_.recipe.reference_ends_reentry) model_.checkpoint_without_reentry();
     end_pass();
     if (!should_continue()) return false;
     if (job_.empty_cache_steps > 0) state.record(Event::Kind::empty_cache);

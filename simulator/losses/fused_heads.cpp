@@ -140,7 +140,7 @@ Tensor chunk_loss(const Tensor& hidden, const Tensor& weight, ChunkKind kind) {
   Tensor logits = matmul({to(hidden, dtype), transpose(to(weight, dtype), 0, 1)});
   if (!kind.widens_weight) logits = to(logits, DType::fp32);
   if (kind.caps_logits) cap_softly(logits);
-  const Tensor log_probabilities = log_softmax(autocast_up(logits));
+  const Tensor log_probabilities = autocast_log_softmax(logits);
   mul({exp(log_probabilities.detach()), log_probabilities.detach()});
   return sum(gather(log_probabilities), 0);
 }

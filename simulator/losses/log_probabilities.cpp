@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "simulator/operators/autocast.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/loop.hpp"
@@ -20,7 +19,7 @@ Tensor selective_log_softmax(const Tensor& logits) {
   Tensor total = is_wide ? sum(gather(logits), 0) : Tensor();
   Tensor log_probabilities;
   for (const Tensor& row : unbind(logits)) {
-    if (!is_wide) log_probabilities = log_softmax(autocast_up(row));
+    if (!is_wide) log_probabilities = autocast_log_softmax(row);
     const Tensor of_row = is_wide ? logsumexp(row) : gather(log_probabilities);
     total = total ? add({total, of_row}) : of_row;
   }

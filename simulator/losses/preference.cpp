@@ -49,7 +49,7 @@ auto as_reference(Predictor& policy, Predictor* reference, Run run) {
 
 Tensor scores_of(const Tensor& logits, PreferenceLoss::Softmax softmax) {
   using enum PreferenceLoss::Softmax;
-  if (softmax == whole) return sum(gather(log_softmax(autocast_up(logits))), 0);
+  if (softmax == whole) return sum(gather(autocast_log_softmax(logits)), 0);
   // trl/kernels/logprob_entropy.py keeps the logits, and makes only their gradient.
   if (softmax == in_kernel && runtime().device.platform == Platform::cuda) return sum(gather(logits), 0);
   return selective_log_softmax(logits);

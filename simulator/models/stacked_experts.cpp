@@ -11,18 +11,24 @@ namespace memplan {
 namespace {
 
 // A chunk's products and their gradients are temporaries. Backward gathers the chunks' gradients, and joins them in
-// a copy once the rows that it had saved are gone. One chunk stands for the temporaries of all.
+// a copy once the rows that it had saved are gone. The last two chunks stand for the temporaries of all.
 Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count chunk) {
   const DType wide = promote(rows.dtype(), weights.dtype());
   const Shape result{rows.size(0), rows.size(2)};
   const Tensor parts = rows.detach();
   on_backward(parts, {rows}, {}, [](const Node& node, const Tensor&) { return like_inputs("cat", node); });
+  const auto sum_chunk_at = [&](Count first) {
+    const Count size = std::min(chunk, rows.size(0) - first);
+    const Tensor earlier = empty("sum", result.with(0, first), rows.dtype());
+    const Tensor product = empty("mul", rows.shape().with(0, size), wide);
+    empty("sum", result.with(0, size), runtime().autocast ? DType::fp32 : wide);
+  };
+  const Count last = (ceil_div(rows.size(0), chunk) - 1) * chunk;
+  sum_chunk_at(last - chunk);
+  // A recomputation stops only at the last chunk.
   before_kernel({parts, weights}, {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)});
+  sum_chunk_at(last);
   const Tensor pieces = empty("sum", result, rows.dtype());
-  {
-    const Tensor product = empty("mul", rows.shape().with(0, chunk), wide);
-    empty("sum", result.with(0, chunk), runtime().autocast ? DType::fp32 : wide);
-  }
   // Autocast sums in fp32, as do wider weights, and the gradient is then cast back.
   const bool casts = rows.dtype() != DType::fp32 && (runtime().autocast || wide == DType::fp32);
   on_backward(pieces, {parts, weights},

@@ -55,12 +55,20 @@ Tensor VisionBlock::operator()(const Tensor& hidden, const VisionInputs& inputs)
 
 Tensor VisionBlock::forward(const Tensor& hidden, const VisionInputs& inputs) const {
   return call_once(hidden, [&](const Tensor& input) {
-    Tensor x = attention_->call((*first_norm_)(input), [&](const Tensor& normed) {
-      const Heads heads = project(normed, inputs);
-      return (*projections_.back())(contiguous(reshape(attend_within_segments(heads, inputs), normed.shape())));
-    });
+    const auto part = [&](const auto& run, Tensor x) {
+      if (wrapper_of_parts == nullptr || !runtime().grad_enabled) return run(std::move(x));
+      return wrapper_of_parts([run](const Tensor& y, const Tensor&) { return run(y); }, x, {});
+    };
+    const auto attention = [this, inputs](const Tensor& y) {
+      return attention_->call(y, [&](const Tensor& normed) {
+        const Heads heads = project(normed, inputs);
+        return (*projections_.back())(contiguous(reshape(attend_within_segments(heads, inputs), normed.shape())));
+      });
+    };
+    Tensor x = part(attention, part([this](const Tensor& y) { return (*first_norm_)(y); }, input));
     x = add({input, x});
-    Tensor update = (*mlp_)((*second_norm_)(x), nullptr);
+    Tensor update = part([this](const Tensor& y) { return (*mlp_)(y, nullptr); },
+                         part([this](const Tensor& y) { return (*second_norm_)(y); }, x));
     return add({x, std::move(update)});
   });
 }

@@ -43,6 +43,10 @@ void attach_softmax_backward(const Tensor& probabilities, const Tensor& x) {
   });
 }
 
+bool softmax_kernel_widens(const Tensor& x) {
+  return x.dtype() == DType::fp16 && runtime().device.platform == Platform::cuda;
+}
+
 }  // namespace
 
 Tensor add(Operands inputs) {
@@ -196,8 +200,7 @@ Tensor mean(Operand input) {
 
 Tensor softmax(Operand input, DType dtype) {
   const Tensor original = input.take();
-  const bool kernel_converts = original.dtype() == DType::fp16 && runtime().device.platform == Platform::cuda;
-  const Tensor x = kernel_converts ? original : to(original, dtype);
+  const Tensor x = softmax_kernel_widens(original) ? original : to(original, dtype);
   Tensor y = empty("softmax", x.shape(), dtype);
   aclnn::run_softmax(x);
   attach_softmax_backward(y, x);
@@ -246,6 +249,16 @@ Tensor log_softmax(Operand input) {
     aclnn::run_softmax_backward(grad);
     return Gradients{std::move(result)};
   });
+  return y;
+}
+
+// CUDA's kernel widens fp16 as it reads it (aten/src/ATen/native/SoftMax.cpp, log_softmax).
+Tensor autocast_log_softmax(Operand input) {
+  const Tensor x = input.take();
+  if (!runtime().autocast || !softmax_kernel_widens(x)) return log_softmax(autocast_up(x));
+  Tensor y = empty("log_softmax", x.shape(), DType::fp32);
+  if (!x.layout().is_contiguous()) workspace("log_softmax", x.shape(), x.dtype());
+  on_backward(y, {x}, {y}, [](const Node& node, const Tensor&) { return like_inputs("log_softmax_backward", node); });
   return y;
 }
 

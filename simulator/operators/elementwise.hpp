@@ -33,6 +33,7 @@ Tensor layer_norm(Operand input, const Tensor& weight, const Tensor& bias);
 Tensor logsumexp(Operand input);
 Tensor gather(Operand input);  // one value of each row; unlike `pick`, it keeps its input for backward
 Tensor log_softmax(Operand input);
+Tensor autocast_log_softmax(Operand input);  // in fp32 if autocast is on
 Tensor softmax(Operand input, DType dtype);
 Tensor safe_softmax(Operand input);  // gives zeros for a row that is wholly masked
 

@@ -122,6 +122,13 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
 
 // bitsandbytes takes every linear layer but the head, and checkpoints only the decoder's projections. Stacked experts
 // are no linear layers, and stay as they are. Four-bit weights pose as floats, so that ZeRO-3 can shard them.
+void TunedModel::checkpoint_without_reentry() {
+  Job changed = job_;
+  changed.checkpointing = Checkpointing::non_reentrant;
+  enable_checkpointing(model_, changed);
+  if (const Fsdp* fsdp = job_.fsdp()) enable_fsdp_checkpointing(model_, *fsdp);
+}
+
 void TunedModel::quantize() {
   const ModelSpec& spec = model_.spec();
   const Quantization& format = spec.quantization;

@@ -33,6 +33,7 @@ class TunedModel {
   void load_adapters() const;    // and whatever else the checkpoint lacks
   void cast(DType dtype) const;  // `module.to(dtype)`
   void cast_trainable(DType dtype) const;
+  void checkpoint_without_reentry();
 
   const CausalLm& module() const { return model_; }
   const Recipe& recipe() const { return job_.recipe; }

@@ -183,6 +183,10 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   if (job.zero_stage() == 3 && trl >= Version{1, 9} && job.checkpointing == Checkpointing::non_reentrant) {
     job.checkpointing = Checkpointing::reentrant;
   }
+  // TRL's models/utils.py, disable_gradient_checkpointing, turns them on again with transformers' default, since under
+  // offloading core/builders/base.py has passed it no arguments.
+  recipe.reference_ends_reentry = job.activation_offload && job.reference != Reference::none &&
+                                  trl >= (job.is<Dpo>() ? Version{0, 29} : Version{1, 8});
   const std::vector<Cast> own = std::exchange(recipe.casts_before_adapters, {});
   prepare_like_trl(trl, scenario.model.quantization, job);
   recipe.casts_before_adapters.insert(recipe.casts_before_adapters.begin(), own.begin(), own.end());

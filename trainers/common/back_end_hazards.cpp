@@ -235,16 +235,13 @@ void add_back_end_hazards(const Sources& sources, bool layers_have_frozen_weight
          "raises CheckpointError; make the checkpoints reentrant with " +
              reentry_key});
   }
-  if (job.activation_offload && scenario.model.quantization.method == Quantization::Method::bnb8) {
-    scenario.hazards.push_back({"offloaded_8_bit_inputs",
-                                "with 8-bit weights, activation_offloading can leave more on the device than is "
-                                "simulated; turn it off, or use 4-bit weights",
-                                Severity::tight});
-  }
-  if (job.activation_offload && job.checkpoints && reenters && scenario.model.experts() != nullptr) {
-    scenario.hazards.push_back({"offloaded_experts_pile_up",
-                                "under reentrant checkpoints, activation_offloading leaves recomputed tensors on the "
-                                "device, and experts can leave more than is simulated; turn it off",
+  // TRL's models/activation_offloading.py spares whatever lies where a weight lay before the engine moved it. A
+  // checkpoint whose input is spared frees nothing, so the tensors of one more layer pile up.
+  if (job.activation_offload && job.activation_offload->spares_weights && job.checkpoints && reenters &&
+      !job.data_parallel()) {
+    scenario.hazards.push_back({"offloaded_layers_pile_up",
+                                "with reentrant checkpoints under DeepSpeed or FSDP, activation_offloading can by "
+                                "chance leave more layers' tensors on the device than is simulated; turn it off",
                                 Severity::tight});
   }
   if (job.data_parallel() && scenario.cluster.ranks > 1) add_ddp_hazards(*job.data_parallel(), scenario);

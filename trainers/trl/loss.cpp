@@ -106,6 +106,7 @@ Loss preference_loss(const Sources& sources, const Job& job) {
         "before 1.9, TRL runs the model before DeepSpeed has moved it to the device, which fails; use 1.9 or later");
   }
   loss.precomputes_late = !Release(sources).since(job.is<Dpo>() ? Version{0, 29} : Version{1, 9});
+  loss.precomputes_in_autocast = loss.tiles.has_value();
   loss.precomputed_batch =
       train.count("precompute_ref_batch_size", std::max(job.batch, job.eval_batch.value_or(1)), {1, kLargestBatch});
   return loss;
