@@ -211,7 +211,7 @@ bool Choices::may_add_liger() const {
   const auto names_head = [](const std::string& name) { return name.find("lm_head") != std::string::npos; };
   const bool has_kernels =
       scenario_.cluster.device.platform == Platform::cuda || scenario_.stack.behaviour.liger_has_ascend_loss;
-  return !own_.uses_liger && base_.model->family->ecosystem.liger.loss && job().recipe.offers_liger && has_kernels &&
+  return !own_.uses_liger && scenario_.stack.behaviour.liger_knows_model && job().recipe.offers_liger && has_kernels &&
          !pins_.holds(Setting::liger) && std::ranges::none_of(job().lora.targets, names_head) &&
          std::ranges::none_of(job().lora.whole_modules, names_head);
 }

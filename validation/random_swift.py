@@ -10,7 +10,7 @@ from validation.random_models import DENSE, draw_dimensions, has_experts
 
 FAMILIES = [
     *["llama", "llama", "qwen2", "qwen2", "qwen2", "qwen3", "qwen3", "qwen3", "mistral", "gemma3_text", "glm4"],
-    *["qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl"],
+    *["qwen3_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl", "qwen3_vl_moe"],
 ]
 STOCK_DEEPSPEED = ["zero0", "zero1", "zero2", "zero2", "zero2", "zero3", "zero3", "zero2_offload", "zero3_offload"]
 OWN_LOSSES = ("enable_dft_loss", "enable_channel_loss", "sequence_parallel_size")
@@ -23,7 +23,7 @@ def some_of(draw: random.Random, choices: dict[str, list[Any]]) -> dict[str, Any
 
 
 def draw_model(draw: random.Random, sees_images: bool) -> tuple[str, dict[str, Any]]:
-    family = draw.choice([name for name in FAMILIES if sees_images or not name.endswith("_vl")])
+    family = draw.choice([name for name in FAMILIES if sees_images or "_vl" not in name])
     sizes = {
         name: config
         for name, config in catalog().items()
@@ -32,7 +32,7 @@ def draw_model(draw: random.Random, sees_images: bool) -> tuple[str, dict[str, A
     name = draw.choice(list(sizes))
     dimensions = draw_dimensions(draw, sizes[name])
     dimensions.get("text_config", dimensions)["num_hidden_layers"] = draw.randint(2, 3)
-    if family == "qwen3_vl":  # transformers 4 has no default for this.
+    if family.startswith("qwen3_vl"):  # transformers 4 has no default for this.
         dimensions["text_config"]["rope_scaling"] = {"rope_type": "default", "mrope_section": [24, 20, 20]}
     return name, dimensions
 
@@ -81,7 +81,7 @@ def draw_kernels(draw: random.Random, case: Case, config: dict[str, Any]) -> dic
     if train.get("attn_impl", "").startswith("flash") and objective != "rm":
         train |= draw.choice([{}, {"padding_free": True}, {"packing": True}])
     # With Liger, KTO takes a loss that does not read ms-swift's batches, and a reward model looks for lm_head.
-    if objective not in ("kto", "rm") and config["model_type"] != "qwen3_vl" and draw.random() < 0.25:
+    if objective not in ("kto", "rm") and draw.random() < 0.25:
         train["use_liger_kernel"] = True
     if not objective:
         train |= draw.choice([{}] * 8 + [{"enable_dft_loss": True}, {"enable_channel_loss": True}])
@@ -146,7 +146,7 @@ def draw_batches(draw: random.Random, case: Case) -> int:
 def draw_swift_job(seed: int, number: int) -> Case:
     draw = random.Random(f"swift-{seed}-{number}")
     objective = draw.choice(["sft"] * 6 + ["pt", "dpo", "dpo", "kto", "rm"])
-    model, dimensions = draw_model(draw, sees_images=objective in ("sft", "dpo"))
+    model, dimensions = draw_model(draw, sees_images=objective in ("sft", "dpo", "rm"))
     is_newest = draw.random() < 0.65
     case: Case = {"id": f"swift-{seed}-{number}", "trainer": "swift", "model": model, "dimensions": dimensions}
     case["command"] = objective if objective in ("sft", "pt") else "rlhf"
@@ -166,6 +166,9 @@ def draw_swift_job(seed: int, number: int) -> Case:
         train |= draw.choice([{}, {"model_kwargs": {"celoss_parallel_size": 256}}])
         if train.get("attn_impl") == "eager":
             train["attn_impl"] = "sdpa"  # ms-swift does not split the other.
+    adapts_all = train.get("target_modules") == "all-linear" and "modules_to_save" not in train
+    if adapts_all and objective != "rm" and "fsdp" not in train and not uses_zero3(case) and "num_labels" not in train:
+        train["target_modules"] = draw.choice(["all-linear", ["all-linear", "all-embedding"]])
     if (objective == "rm" or "num_labels" in train) and uses_zero3(case) and not is_newest:
         train["train_type"] = "full"  # This ZeRO-3 fails on the adapter's copy of the head.
         train.pop("quant_method", None)
@@ -175,6 +178,9 @@ def draw_swift_job(seed: int, number: int) -> Case:
         train["padding_free"] = True  # With packing its metrics are pickled, which a hollow tensor cannot be.
     if not train.keys().isdisjoint(OWN_LOSSES) and "split_dataset_ratio" in train:
         train.pop("use_liger_kernel", None)  # It would be told to skip the logits, and get no labels.
-    if "vision_config" in config and draw.random() < 0.75:
+    # Without DeepSpeed, the newest release shows Qwen3-VL's tower no blank picture, and DDP stops if that trains.
+    trains_tower = train.get("freeze_vit") is False or train.get("freeze_aligner") is False or "lora_llm" in train.values()
+    needs_picture = is_newest and config["model_type"].startswith("qwen3_vl") and trains_tower and case["devices"] > 1
+    if "vision_config" in config and (draw.random() < 0.75 or needs_picture):
         case["image"] = 2 * config["vision_config"]["patch_size"] * draw.randint(8, 22)
     return case

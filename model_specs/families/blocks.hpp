@@ -40,6 +40,8 @@ struct ExpertsSpec {
   bool gates_shared = false;
   bool comes_before_router = false;  // among the block's parameters
   bool has_balancing_loss = false;   // config.json turns it on
+  bool is_always_stacked = false;    // even in transformers 4
+  bool casts_output = false;         // back to its input's dtype
   bool casts_scores = false;         // to the dtype of the router's logits
 
   bool operator==(const ExpertsSpec&) const = default;

@@ -30,11 +30,15 @@ struct VersionLimits {
   Version layers_checkpoint_themselves_since{};
   // `*ForCausalLM.forward` can be told to compute only the last tokens' logits. Most families got that at once.
   Version keeps_last_logits_since{4, 45};
+  // The loop in `*Experts.forward` takes a view of each expert's weights, and no longer a copy.
+  Version views_stacked_experts_since{};
   // Unlike those above, this one takes something away: the model can no longer be loaded with SDPA.
   Version refuses_sdpa_since = kNever;
 
   // The releases of Liger that add kernels to those in the family's Ecosystem (transformers/monkey_patch.py).
+  Version liger_knows_it_since{};
   std::optional<Version> liger_adds_norms_in;
+  std::optional<Version> liger_adds_mlp_in;
   std::optional<Version> liger_adds_rotary_in;  // for the vision tower too
 };
 

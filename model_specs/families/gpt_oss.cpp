@@ -11,6 +11,7 @@ ModelSpec gpt_oss(const Fields& config) {
   attention.has_sinks = true;
   ExpertsSpec experts = read_experts(config, "num_local_experts", "intermediate_size");
   experts.router = ExpertsSpec::Router::biased;
+  experts.is_always_stacked = true;
 
   ModelSpec model = read_decoder(config, {NormKind::fp32_weighting, attention, experts});
   slide_layers(model, read_layer_types(config, "sliding_attention", 2, model.depth()),
@@ -27,6 +28,7 @@ std::vector<Family> gpt_oss_families() {
            .first_release = {4, 55},
            .read = gpt_oss,
            .defaults = R"({"head_dim": 64, "attention_bias": true, "sliding_window": 128})",
+           .versions = {.views_stacked_experts_since = {4, 56}},
            .ecosystem = {.liger = {.loss = true, .norms = true, .rotary = true}}}};
 }
 

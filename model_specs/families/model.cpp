@@ -23,7 +23,7 @@ const MlpSpec* ModelSpec::mlp() const { return first<MlpSpec>(layers, &LayerSpec
 const ExpertsSpec* ModelSpec::experts() const { return first<ExpertsSpec>(layers, &LayerSpec::feed_forward); }
 
 bool ModelSpec::stacks_experts(bool by_default) const {
-  return experts() != nullptr && (by_default || experts()->router == ExpertsSpec::Router::biased || fused.experts);
+  return experts() != nullptr && (by_default || experts()->is_always_stacked || fused.experts);
 }
 
 }  // namespace memplan

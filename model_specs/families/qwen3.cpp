@@ -36,7 +36,21 @@ ModelSpec qwen3_moe(const Fields& config) {
 ModelSpec qwen3_vl_moe(const Fields& config) {
   ModelSpec model = qwen3(config);
   add_qwen_experts(config, "Qwen3VLMoeTextSparseMoeBlock", model);
+  for (LayerSpec& layer : model.layers) {
+    if (auto* experts = std::get_if<ExpertsSpec>(&layer.feed_forward)) experts->is_always_stacked = true;
+  }
   return model;
+}
+
+// Liger's transformers/monkey_patch.py, apply_liger_kernel_to_qwen3_vl and apply_liger_kernel_to_qwen3_vl_moe.
+constexpr LigerParts kLigerWithTower{.loss = true, .norms = true, .patches_built_qk_norms = true};
+
+VersionLimits versions_with_tower(std::optional<Version> liger_adds_mlp_in) {
+  VersionLimits limits = kVersions;
+  limits.liger_adds_rotary_in = limits.liger_knows_it_since = {0, 6, 4};
+  limits.views_stacked_experts_since = {5};
+  limits.liger_adds_mlp_in = liger_adds_mlp_in;
+  return limits;
 }
 
 }  // namespace
@@ -77,14 +91,14 @@ std::vector<Family> qwen3_families() {
            .read = qwen3,
            .read_tower = read_qwen3_tower,
            .defaults = kDefaults,
-           .versions = kVersions,
-           .ecosystem = {.ascend_kernels = kAscend, .has_megatron_model = true}},
+           .versions = versions_with_tower(std::nullopt),
+           .ecosystem = {.liger = kLigerWithTower, .ascend_kernels = kAscend, .has_megatron_model = true}},
           {.type = "qwen3_vl_moe",
            .first_release = {4, 57},
            .read = qwen3_vl_moe,
            .read_tower = read_qwen3_tower,
-           .versions = kVersions,
-           .ecosystem = {.ascend_kernels = kAscendWithExperts, .has_megatron_model = true}}};
+           .versions = versions_with_tower(Version{0, 8}),
+           .ecosystem = {.liger = kLigerWithTower, .ascend_kernels = kAscendWithExperts, .has_megatron_model = true}}};
 }
 
 }  // namespace memplan

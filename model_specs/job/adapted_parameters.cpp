@@ -77,4 +77,9 @@ AdaptedParameters adapted_parameters(const Job& job, const ModelSpec& model, con
   return adapted;
 }
 
+bool adapts_embedding(const Job& job, const ModelSpec& model) {
+  const auto names_it = [&](const std::string& target) { return target.ends_with(model.names.embedding); };
+  return job.tuning == Tuning::lora && job.megatron() == nullptr && std::ranges::any_of(job.lora.targets, names_it);
+}
+
 }  // namespace memplan

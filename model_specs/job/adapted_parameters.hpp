@@ -24,4 +24,7 @@ struct AdaptedParameters {
 // (utils/transformers_weight_conversion.py, _convert_peft_config_moe). Throws a SettingError for what is not modelled.
 AdaptedParameters adapted_parameters(const Job& job, const ModelSpec& model, const Behaviour& behaviour);
 
+// Whether LoRA's targets name the embedding.
+bool adapts_embedding(const Job& job, const ModelSpec& model);
+
 }  // namespace memplan

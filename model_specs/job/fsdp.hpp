@@ -17,6 +17,8 @@ struct Fsdp {
   bool reshards_after_forward = true;
   bool offloads = false;
   Wrapping wrapping = Wrapping::none;
+  bool wraps_experts = false;   // Each layer's block of experts is then a unit.
+  bool wraps_layers = true;     // If not, the rest of each layer belongs to the root.
   Count fewest_wrapped = 0;     // parameters, if by size
   bool wraps_adapters = false;  // Under FSDP 2, each of their matrices is then a unit, as it is under FSDP 1.
   Prefetch backward_prefetch = Prefetch::none;

@@ -55,9 +55,13 @@ constexpr bool is_torchao(OptimizerKind kind) {
 struct LoraKernels {
   bool mlp = false;
   bool qkv = false;
-  bool output = false;        // of attention
+  bool output = false;  // of attention
+  bool embedding = false;
   bool add_in_place = false;  // Older ones make each adapter's result apart, and overwrite their input in backward.
 };
+
+// Among other targets, it stands for every linear layer but the head.
+inline constexpr const char* kAllLinear = "all-linear";
 
 struct Lora {
   Count rank = 0;

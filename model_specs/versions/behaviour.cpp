@@ -13,6 +13,7 @@ LigerParts liger_parts(const Stack& stack, const Family& family) {
     return first && stack.is_at_least("liger-kernel", *first);
   };
   LigerParts parts = family.ecosystem.liger;
+  parts.mlp |= has(family.versions.liger_adds_mlp_in);
   parts.norms |= has(family.versions.liger_adds_norms_in);
   parts.tower_rotary = has(family.versions.liger_adds_rotary_in);
   parts.rotary |= parts.tower_rotary;
@@ -35,6 +36,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
     return since("transformers", {5, first}) && !(until && since("transformers", {5, *until}));
   };
   const VersionLimits& family = model.family->versions;
+  const bool liger_knows_model =
+      model.family->ecosystem.liger.loss && since("liger-kernel", family.liger_knows_it_since);
   return {
       .fuses_adamw_by_default = transformers(54) && since("torch", {2, 8}),
       .loader_warms_up_allocator = transformers(50),
@@ -62,6 +65,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .experts = !since("transformers", {5}) ? ExpertsAre::looped_over_modules
                  : since("torch", {2, 9})    ? ExpertsAre::grouped
                                              : ExpertsAre::looped_over_slices,
+      .experts_copy_weights = !since("transformers", family.views_stacked_experts_since),
       .experts_copy_tokens_twice = !since("transformers", {5, 5}),
       .experts_reuse_variables = since("transformers", {5, 3}),
       .experts_mask_outputs = fifth(6, 17),
@@ -141,7 +145,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .liger_spares_gradient = since("liger-kernel", {0, 6, 4}),
       .liger_has_ascend_loss = since("liger-kernel", {0, 8}),
       .ascend_liger_defers_gradients = since("liger-kernel", {0, 8, 1}),
-      .liger = liger_parts(stack, *model.family),
+      .liger_knows_model = liger_knows_model,
+      .liger = liger_knows_model ? liger_parts(stack, *model.family) : LigerParts(),
       .has_linear_attention_kernels = stack.versions.contains("flash-linear-attention"),
 
       .buckets_precede_backward = !since("deepspeed", {0, 18, 3}),

@@ -77,6 +77,9 @@ struct Behaviour {
   // slices of stacked weights (modeling_qwen2_moe.py, Qwen2MoeExperts.forward), or in a loop over separate modules (the
   // same file in 4.x, Qwen2MoeSparseMoeBlock.forward).
   ExpertsAre experts = ExpertsAre::grouped;
+  // The loop over stacked experts indexes their weights with a tensor, and so saves a copy of each
+  // (modeling_qwen3_vl_moe.py, Qwen3VLMoeTextExperts.forward).
+  bool experts_copy_weights = false;
   // The grouped products' tokens are copied for each of their experts, and again to sort them. Later releases do both
   // in one copy (integrations/moe.py, grouped_mm_experts_forward).
   bool experts_copy_tokens_twice = false;
@@ -269,6 +272,8 @@ struct Behaviour {
   bool liger_has_ascend_loss = true;
   // That loss works out its gradients in backward (the same file, fused_linear_cross_entropy_backward).
   bool ascend_liger_defers_gradients = true;
+  // This release has kernels for the model's family, and they are modelled (transformers/monkey_patch.py).
+  bool liger_knows_model = false;
   // The kernels that this release has for the model's family (transformers/monkey_patch.py).
   LigerParts liger;
   // flash-linear-attention is installed, so the gated delta rule uses its kernels (transformers'

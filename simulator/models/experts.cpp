@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <optional>
 #include <set>
 #include <utility>
 
@@ -14,7 +13,6 @@
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/bundle.hpp"
-#include "simulator/tensors/loop.hpp"
 
 namespace memplan {
 
@@ -133,7 +131,7 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
   if (modules_.empty() && !keeps_logits) logits = probabilities;
   const Tensor scores = pick(std::move(probabilities), spec_.per_token);
   if (keeps_logits && spec_.casts_scores) return to(scores, logits.dtype());
-  return spec_.router == Router::softmax && !modules_.empty() ? to(scores, rows.dtype()) : scores;
+  return spec_.router == Router::softmax && is_older() ? to(scores, rows.dtype()) : scores;
 }
 
 Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
@@ -141,7 +139,10 @@ Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
   if (model_.fused.experts) return run_permuted(rows, scores);
   WeightInUse down = in_use(Weight::down);  // PEFT's wrapper of it is the outer one.
   WeightInUse gate_up = in_use(Weight::gate_up);
-  if (modules_.empty() && model_.liger.mlp) return liger_experts(rows, gate_up.get(), down.get(), scores);
+  if (!modules_.empty() && spec_.router == Router::fp32_linear) return run_on_slices(rows, scores);
+  if (modules_.empty() && is_older() && !runtime().training) return run_all_on_all(rows, gate_up.get(), down.get());
+  if (modules_.empty() && model_.liger.mlp && !is_older())
+    return liger_experts(rows, gate_up.get(), down.get(), scores);
   // To choose a kernel, 5.27 reads the first weight, and without gradients the second too (integrations/moe.py,
   // get_best_experts_implementation). 5.26, which needs no more than that, is taken to do the same.
   if (runtime().behaviour.experts_weigh_in_chunks && !needs_grad({rows, gate_up.get()})) down.get();
@@ -244,41 +245,6 @@ Tensor SparseMoe::run_dispatched(const Tensor& rows, const Tensor& scores) const
   x = exchanged("reduce_scatter", sorts_by_expert ? permute_tokens(results, received) : results, with_rows(routed),
                 share.expert_tensor);
   return unpermute_tokens(exchanged("all_to_all", std::move(x), with_rows(sent), share.experts), rows.size(0), {});
-}
-
-// The loop over the experts in Qwen2MoeExperts.forward, or in transformers 4.x in Qwen2MoeSparseMoeBlock.forward.
-Tensor SparseMoe::run_in_turn(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const {
-  const bool sums_in_fp32 = !modules_.empty() && spec_.router == Router::fp32_sigmoid;
-  Tensor output = empty_like("zeros", rows, sums_in_fp32 ? scores.dtype() : rows.dtype());
-  const Tensor one_hot = empty("one_hot", {scores.numel(), spec_.count}, DType::int64);
-  const Tensor flat_scores = reshape(scores, {scores.numel(), 1});
-  Tensor tokens;
-  Tensor gate_up;
-  Tensor weighted;
-  const auto run = [&](Count count, const auto& expert) {
-    const Tensor indices = empty("nonzero", Shape{count}, DType::int64);
-    tokens = gather_rows(rows, indices);
-    weighted = mul({expert(), gather_rows(flat_scores, indices)});
-    output = add_to_rows(output, indices, to(weighted, output.dtype()));
-  };
-  for (Count i = 0; const GatedMlp* expert : modules_) {
-    std::optional<Bundle> bundle;
-    if (expert->copies() > 1) bundle.emplace(expert->copies());
-    run(ceil_div(std::max<Count>(scores.numel() - i, 1), spec_.count), [&] { return (*expert)(tokens, nullptr); });
-    if (bundle) tokens = weighted = {};  // The next expert would replace them, so they do not add up.
-    i += expert->copies();
-  }
-  const auto project = [](const Tensor& x, const Tensor& weights, const Tensor& biases) {
-    return linear(x, select(weights, 0), biases ? select(biases, 0) : Tensor());
-  };
-  for (WeightInUse* weight : {&first, &second}) weight->get();  // They are made once, and not for each expert.
-  repeat(modules_.empty() ? spec_.count : 0, output, [&] {
-    run(ceil_div(scores.numel(), spec_.count), [&] {
-      gate_up = project(tokens, first.get(), gate_up_bias_);
-      return project(activate(gate_up), second.get(), down_bias_);
-    });
-  });
-  return to(output, rows.dtype());
 }
 
 }  // namespace memplan

@@ -30,6 +30,10 @@ class SparseMoe final : public FeedForward {
   std::unique_ptr<Linear::Adapter> router_adapter;  // It gives only what it adds to the logits.
 
  private:
+  // The block is as transformers 4 has it.
+  bool is_older() const {
+    return runtime().behaviour.experts == ExpertsAre::looped_over_modules && !model_.fused.is_megatrons;
+  }
   void add_router();
   void add_experts();
   Tensor route(const Tensor& rows, Tensor& logits) const;
@@ -39,6 +43,8 @@ class SparseMoe final : public FeedForward {
   Tensor run_permuted(const Tensor& rows, const Tensor& scores) const;
   Tensor run_dispatched(const Tensor& rows, const Tensor& scores) const;
   Tensor run_in_turn(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const;
+  Tensor run_on_slices(const Tensor& rows, const Tensor& scores) const;
+  Tensor run_all_on_all(const Tensor& rows, const Tensor& first, const Tensor& second) const;
   Tensor activate(const Tensor& gate_up) const;
 
   const ModelSpec& model_;

@@ -56,6 +56,7 @@ Tensor Embedding::operator()(const Tensor& ids) const {
   return call(ids, [&](const Tensor& input) {
     Tensor output = embedding(input, weight());
     if (scales_output) output = mul_scalar(output);
+    if (adapter && !runtime().adapters_are_off) output = adapter(input, output);
     if (output_requires_grad) output.set_requires_grad();
     if (adds_noise && runtime().training) output = add({output, empty_like("uniform", output)});
     return output;

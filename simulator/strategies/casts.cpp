@@ -18,7 +18,7 @@ bool is_part(Cast::Of part, const Parameter& parameter, const CausalLm& model) {
     case Cast::Of::head:
       return name.starts_with(model.lm_head->name()) || &parameter == model.lm_head->own_parameters().front();
     case Cast::Of::routers: return mentions_any(name, {".gate.weight"});
-    case Cast::Of::adapters: return mentions_any(name, {"lora_A", "lora_B"});
+    case Cast::Of::adapters: return mentions_any(name, {"lora_A", "lora_B", "lora_embedding_"});
     case Cast::Of::trainable: break;
   }
   return parameter.is_trainable();

@@ -105,4 +105,16 @@ void add_lora(Linear& layer, const Lora& lora, bool drops, bool is_own_unit) {
   layer.adapter = std::make_unique<LoraAdapter>(layer, lora, drops, is_own_unit);
 }
 
+// Mirrors PEFT's tuners/lora/layer.py, Embedding.forward.
+void add_lora(Embedding& layer, const Lora& lora, bool keeps_hook) {
+  const Shape table = layer.own_parameters().front()->tensor.shape();
+  const Tensor a = layer.make<Module>("lora_embedding_A")->add_parameter("default", {lora.rank, table[0]}).tensor;
+  const Tensor b = layer.make<Module>("lora_embedding_B")->add_parameter("default", {table[1], lora.rank}).tensor;
+  layer.adapter = [a, b, keeps_hook](const Tensor& ids, const Tensor& output) {
+    if (keeps_hook) output.set_requires_grad();
+    const Tensor rows = embedding(ids, transpose(a, 0, 1));
+    return to(add({output, mul_scalar(linear(rows, b, {}))}), output.dtype());
+  };
+}
+
 }  // namespace memplan

@@ -134,12 +134,13 @@ void apply_choice(const CausalLm& model, const NamedChoice& choice) {
 }
 
 // A target is the end of a name, or any part of it in a vision-language model.
-std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const std::set<Module*>& copied,
+std::vector<Module*> adapted_layers(const CausalLm& model, const Job& job, const std::set<Module*>& copied,
                                     const Trainer& trainer) {
   const ModelSpec& spec = model.spec();
-  const Names targets = !job.lora.pattern.empty()  ? names_that_match(model, job.lora.pattern)
-                        : job.lora.targets.empty() ? linear_names(model, job)
-                                                   : job.lora.targets;
+  Names targets = job.lora.pattern.empty() ? job.lora.targets : names_that_match(model, job.lora.pattern);
+  if (targets.empty() || std::erase(targets, kAllLinear) > 0) {
+    std::ranges::copy(linear_names(model, job), std::back_inserter(targets));
+  }
   const auto fail = [&](const std::string& cause) {
     throw SettingError(Setting::lora_targets, fmt::format("{}: {}; {}, or some of {}", fmt::join(targets, ","), cause,
                                                           trainer.advice(Advice::on_all_linear_layers),
@@ -148,7 +149,7 @@ std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const
   const AdaptedParameters parameters = adapted_parameters(job, spec, runtime().behaviour);
   Names passed_over = frozen_names(spec, parts_without_adapters(job));
   passed_over.emplace_back("visual.patch_embed");
-  std::vector<Linear*> layers;
+  std::vector<Module*> layers;
   for (Module* module : model.modules()) {
     const std::string& name = module->name();
     const auto ends_name = [&](const std::string& target) {
@@ -162,8 +163,11 @@ std::vector<Linear*> adapted_layers(const CausalLm& model, const Job& job, const
     const bool is_converted =
         std::ranges::any_of(parameters.lost_targets, ends_name) || (parameters.router > 0 && ends_name("gate"));
     if (!(is_any_linear ? is_linear : is_targeted) || is_converted || copied.contains(module)) continue;
-    layers.push_back(dynamic_cast<Linear*>(module));
-    if (layers.back() == nullptr) fail("an adapter on " + name + ", which is no linear layer, is not modelled");
+    const bool is_embedding = module == model.embed_tokens && adapts_embedding(job, spec);
+    if (!is_embedding && dynamic_cast<Linear*>(module) == nullptr) {
+      fail("an adapter on " + name + ", which is no linear layer, is not modelled");
+    }
+    layers.push_back(module);
   }
   if (layers.empty() && !parameters.any()) fail("the model has no such linear layer");
   return layers;
@@ -203,13 +207,19 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
   for (const NamedChoice& choice : job.choices) apply_choice(model, choice);
   if (job.tuning != Tuning::lora) return;
   const std::set<Module*> copied = copied_modules(model, job.lora);
-  const std::vector<Linear*> adapted =
-      job.megatron() ? std::vector<Linear*>() : adapted_layers(model, job, copied, trainer);
+  const std::vector<Module*> adapted =
+      job.megatron() ? std::vector<Module*>() : adapted_layers(model, job, copied, trainer);
   for (Module* module : model.modules()) {
     if (copied.contains(module)) module->copy_parameters();
   }
   const bool are_units = job.fsdp() && job.fsdp()->wraps_adapters && job.recipe.widens_adapters;
-  for (Linear* layer : adapted) add_lora(*layer, job.lora, job.recipe.adapters_drop_out, are_units);
+  for (Module* module : adapted) {
+    if (auto* layer = dynamic_cast<Linear*>(module)) {
+      add_lora(*layer, job.lora, job.recipe.adapters_drop_out, are_units);
+    } else {
+      add_lora(*model.embed_tokens, job.lora, job.recipe.embeddings_require_gradients);
+    }
+  }
   add_parameter_lora(model, adapted_parameters(job, model.spec(), runtime().behaviour));
   if (job.megatron()) add_megatron_adapters(model, job);
   use_lora_kernels(model, job.lora);

@@ -32,7 +32,7 @@ Lora read_saved_adapter(const Fields& saved) {
   return lora;
 }
 
-Lora read_new_adapter(const Fields& train) {
+Lora read_new_adapter(const Fields& train, const ModelSpec& model) {
   constexpr const char* kKey = "lora_target_modules";
   train.choice("peft_init_lora_weights", {"yes", "no", "gaussian"});
   Lora lora{.rank = train.required_count("lora_r", {1, kLargestRank}),
@@ -46,10 +46,14 @@ Lora read_new_adapter(const Fields& train) {
     return lora;
   }
   for (const std::string& name : train.list(kKey)) {
-    if (name == "lm_head" || name == "embed_tokens") {
-      train.fail(kKey, fmt::format("an adapter on {} beside lora_target_linear is not modelled", name));
+    if (name != "lm_head" && name != "embed_tokens") continue;
+    if (model.vision || model.experts() != nullptr) {
+      train.fail(kKey,
+                 fmt::format("{} beside lora_target_linear is not modelled with experts or a vision tower", name));
     }
+    lora.targets.push_back(name);
   }
+  if (!lora.targets.empty()) lora.targets.emplace_back(kAllLinear);
   return lora;
 }
 
@@ -77,6 +81,7 @@ LoraKernels read_kernels(const Sources& sources, const Lora& lora) {
   const LoraKernels kernels{.mlp = train.flag("lora_mlp_kernel", are_on),
                             .qkv = train.flag("lora_qkv_kernel", are_on),
                             .output = train.flag("lora_o_kernel", are_on),
+                            .embedding = train.flag("lora_embedding_kernel", are_on && since(sources, {0, 16})),
                             .add_in_place = since(sources, {0, 18})};
   const bool is_classifier = train.flag("reward_model") && since(sources, {0, 13});
   if (is_classifier && (kernels.mlp || kernels.qkv || kernels.output) && !since(sources, {0, 21})) {
@@ -111,7 +116,8 @@ Quantization read_4_bits(const Fields& train, DType dtype) {
 Lora read_lora(const Sources& sources) {
   const Fields train(sources.train);
   const auto saved = sources.others.find(kSavedAdapter);
-  Lora lora = saved != sources.others.end() ? read_saved_adapter(Fields(saved->second)) : read_new_adapter(train);
+  Lora lora = saved != sources.others.end() ? read_saved_adapter(Fields(saved->second))
+                                            : read_new_adapter(train, *sources.model);
   lora.has_own_rates = train.has("loraplus_lr_ratio");
   lora.kernels = read_kernels(sources, lora);
   return lora;

@@ -57,7 +57,7 @@ void refuse_for_losses(const Sources& sources, const Scenario& scenario) {
                model.dtype == DType::fp32)) {
     train.fail("plugins", "Cut Cross-Entropy needs 16-bit weights, and a CUDA card from Ampere on");
   }
-  if ((job.uses_liger || train.flag("liger_cross_entropy")) && !model.family->ecosystem.liger.loss) {
+  if ((job.uses_liger || train.flag("liger_cross_entropy")) && !scenario.stack.behaviour.liger_knows_model) {
     train.fail("plugins", fmt::format("Liger's loss is not modelled for {} models", model.family->type));
   }
 }
@@ -124,6 +124,13 @@ void refuse_inputs(const Sources& sources) {
     throw InputError(sources.accelerate->source() +
                      ": FSDP in the launcher's config is not modelled for Axolotl; move it to fsdp_config in its own");
   }
+  // loaders/model.py, _configure_zero3_memory_efficient_loading.
+  if (!train.is_active("deepspeed") && sources.accelerate &&
+      Fields(*sources.accelerate).section("deepspeed_config").text("zero_stage") == "3") {
+    throw InputError(sources.accelerate->source() +
+                     ": Axolotl stops at ZeRO-3 in the launcher's config; name a DeepSpeed JSON under deepspeed in "
+                     "its own");
+  }
   refuse_other_model(sources);
   if (!train.is_active("fsdp_config") && train.count("dp_shard_size", 1) > 1) {
     train.fail("dp_shard_size", "Axolotl needs fsdp_config with it");
@@ -135,8 +142,18 @@ void refuse_inputs(const Sources& sources) {
   if (train.text("rl") == "kto" && train.count("micro_batch_size", 1) == 1) {
     train.fail("micro_batch_size", "KTO pairs each prompt with another's answer, so it needs 2 or more");
   }
+  if (train.flag("reinit_weights") && (train.is_active("adapter") || train.is_active("rl"))) {
+    train.fail("reinit_weights", "not modelled with an adapter or with rl");
+  }
   if (train.is_active(kUnfrozen) && train.is_active("adapter")) {
-    train.fail(kUnfrozen, "not modelled with an adapter, which it freezes too unless a pattern names it");
+    // utils/freeze.py, freeze_layers_except, matches from the start of PEFT's names.
+    const bool matches_nothing = std::ranges::all_of(train.list(kUnfrozen), [](const std::string& pattern) {
+      const std::string_view start = std::string_view(pattern).substr(pattern.starts_with('^') ? 1 : 0);
+      return start.starts_with("model") || start.starts_with("lm_head");
+    });
+    train.fail(kUnfrozen, matches_nothing ? "with an adapter, every name begins with base_model, so these patterns "
+                                            "freeze everything and the job learns nothing; remove the key"
+                                          : "not modelled with an adapter");
   }
   if (train.is_active(kUnfrozen) && asks_for_reentry(train).value_or(false)) {
     train.fail(kUnfrozen, "Axolotl refuses it with use_reentrant: true");

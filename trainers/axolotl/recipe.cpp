@@ -218,8 +218,9 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
   job.separates_packed = job.packs && job.attention == Attention::flash;
   job.recipe = {
       // loaders/model.py, _set_device_map_config, names no device for FSDP, but with 4-bit weights.
-      .loads_on_host = job.fsdp() && !scenario.model.quantization.packs() &&
-                       train.flag("experimental_skip_move_to_device", since(sources, {0, 13})),
+      .loads_on_host =
+          train.flag("reinit_weights") || (job.fsdp() && !scenario.model.quantization.packs() &&
+                                           train.flag("experimental_skip_move_to_device", since(sources, {0, 13}))),
       .widens_adapters = train.flag("peft_autocast_adapter_dtype", true),
       // loaders/adapter.py, reinit_lora_from_seed.
       .redraws_adapters = since(sources, {0, 20}),

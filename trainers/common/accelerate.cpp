@@ -71,7 +71,7 @@ void apply_mixed_precision(const Document& accelerate, Document& train) {
   if (precision != "no" && !Fields(train).flag("bf16") && !Fields(train).flag("fp16")) train.set(precision, true);
 }
 
-std::optional<Document> deepspeed_of(const Document& accelerate, const ConfigFolder& folder,
+std::optional<Document> deepspeed_of(const Document& accelerate, const Stack& stack, const ConfigFolder& folder,
                                      const DeepSpeedFinder& find) {
   const Fields top(accelerate);
   if (top.text("distributed_type") != "DEEPSPEED") return std::nullopt;
@@ -90,9 +90,10 @@ std::optional<Document> deepspeed_of(const Document& accelerate, const ConfigFol
     root["zero_optimization"] = zero;
     config.emplace(root, accelerate.source());
   }
+  // From 1.0 on, utils/dataclasses.py, set_deepspeed_weakref, tells transformers of ZeRO-3 whatever this flag says.
   if (Fields(*config).section("zero_optimization").count("stage", 0, {0, 3}) == 3 &&
-      !keys.flag("zero3_init_flag", true)) {
-    keys.fail("zero3_init_flag", "loading the whole model before ZeRO-3 shards it is not modelled");
+      !keys.flag("zero3_init_flag", true) && !stack.is_at_least("accelerate", {1})) {
+    keys.fail("zero3_init_flag", "before accelerate 1.0 the whole model then loads first, which is not modelled");
   }
   return config;
 }

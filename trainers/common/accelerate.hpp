@@ -31,7 +31,7 @@ void refuse_overruled_flags(const Document& config, const std::vector<std::strin
 void apply_mixed_precision(const Document& accelerate, Document& train);
 
 // The DeepSpeed config that it names, or that accelerate makes of its keys.
-std::optional<Document> deepspeed_of(const Document& accelerate, const ConfigFolder& folder,
+std::optional<Document> deepspeed_of(const Document& accelerate, const Stack& stack, const ConfigFolder& folder,
                                      const DeepSpeedFinder& find);
 
 }  // namespace memplan

@@ -37,15 +37,19 @@ void set_strategy(const std::string& name, Count ranks, Count ranks_per_node, Fs
   fsdp.reshards_after_forward = name == "full_shard" || name == "hybrid_shard";
 }
 
-void check_wrapped_classes(const Fields& config, const ModelSpec& model) {
+void read_wrapped_classes(const Fields& config, const ModelSpec& model, Fsdp& fsdp) {
   const char* key = "transformer_layer_cls_to_wrap";
   const std::vector<std::string> names = config.list(key);
   const auto is_layer = [&](const std::string& name) { return name.ends_with(model.names.layer_class); };
+  const auto is_experts = [&](const std::string& name) { return name == model.names.experts_class; };
   const auto is_block = [&](const std::string& name) {
-    return is_layer(name) || name.ends_with("VisionBlock") || name.ends_with("EncoderLayer");
+    return is_layer(name) || is_experts(name) || name.ends_with("VisionBlock") || name.ends_with("EncoderLayer");
   };
-  if (!std::ranges::all_of(names, is_block) || (!names.empty() && std::ranges::none_of(names, is_layer))) {
-    config.fail(key, "only the decoder's layers and the tower's blocks are modelled as units");
+  if (names.empty()) return;
+  fsdp.wraps_layers = std::ranges::any_of(names, is_layer);
+  fsdp.wraps_experts = std::ranges::any_of(names, is_experts);
+  if (!std::ranges::all_of(names, is_block) || !(fsdp.wraps_layers || (fsdp.wraps_experts && !model.vision))) {
+    config.fail(key, "only the decoder's layers, their blocks of experts and the tower's blocks are modelled as units");
   }
 }
 
@@ -153,8 +157,8 @@ void apply_trainers(const Sources& sources, const Fields& config, Fsdp& fsdp, Wa
 
 // accelerate checkpoints the modules that its wrapping policy picks (utils/fsdp_utils.py, fsdp2_apply_ac).
 void settle_checkpoints(const Sources& sources, Fsdp& fsdp) {
-  if (fsdp.wrapping != Fsdp::Wrapping::by_layer) {
-    throw InputError("FSDP's activation_checkpointing is modelled only where FSDP wraps each of the model's layers");
+  if (fsdp.wrapping != Fsdp::Wrapping::by_layer || fsdp.wraps_experts) {
+    throw InputError("FSDP's activation_checkpointing is modelled only where FSDP wraps the model's layers alone");
   }
   if (fsdp.version == 2 && !sources.stack.is_at_least("accelerate", {1, 15})) {
     fsdp.checkpoints = Fsdp::Checkpoints::parts_of_layers;
@@ -195,12 +199,12 @@ std::optional<Fsdp> read_fsdp(const Sources& sources, Warnings& warnings) {
     const Fields top(*accelerate);
     const Document config =
         top.is_section("fsdp_config") ? without_prefixes(top.section_as_document("fsdp_config")) : Document();
-    check_wrapped_classes(Fields(config), *sources.model);
     fsdp = read_launchers(Fields(config), ranks, ranks_per_node, warnings);
+    read_wrapped_classes(Fields(config), *sources.model, fsdp);
   }
   if (train.is_active("fsdp")) {
     const Document config = sources.fsdp_config.value_or(Document());
-    check_wrapped_classes(Fields(config), *sources.model);
+    read_wrapped_classes(Fields(config), *sources.model, fsdp);
     apply_trainers(sources, Fields(config), fsdp, warnings);
   }
   fsdp.loads_on_host = fsdp.fills_from_rank0 && (is_launched || sources.stack.behaviour.trainer_announces_fsdp);

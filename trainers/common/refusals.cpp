@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "model_specs/job/adapted_parameters.hpp"
+
 #include "trainers/common/fsdp.hpp"
 
 namespace memplan {
@@ -22,6 +24,17 @@ void refuse_for_deepspeed(const Fields& train, const Scenario& scenario, const D
       (job.tuning == Tuning::lora || job.reference == Reference::copy || job.is<RewardModelling>())) {
     train.fail("deepspeed", "tensor_parallel is not modelled with adapters, a reference model or a value head");
   }
+}
+
+void refuse_for_embedding_adapter(const Fields& train, const Scenario& scenario) {
+  const Job& job = scenario.job;
+  const char* obstacle = job.zero_stage() == 3 || job.fsdp() ? "ZeRO-3 or FSDP"
+                         : job.lora.kernels.embedding        ? "lora_embedding_kernel; set that to false"
+                         : job.lora.is_dora                  ? "DoRA"
+                                                             : nullptr;
+  if (obstacle == nullptr) return;
+  train.fail(scenario.key_of(Setting::lora_targets),
+             fmt::format("an adapter on the embedding is not modelled with {}", obstacle));
 }
 
 void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& fsdp) {
@@ -74,6 +87,7 @@ void refuse_for_back_end(const Fields& train, const Scenario& scenario) {
   if (scenario.cluster.device.platform == Platform::ascend && is_bitsandbytes(job.optimizer)) {
     train.fail(scenario.key_of(Setting::optimizer), "bitsandbytes' optimizers on Ascend are not modelled");
   }
+  if (adapts_embedding(job, scenario.model)) refuse_for_embedding_adapter(train, scenario);
   if (job.fsdp()) refuse_for_fsdp(train, scenario, *job.fsdp());
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario, *job.deepspeed());
 }

@@ -84,7 +84,9 @@ Sources TransformersTrainer::read(const Request& request, const Document& config
     return find_deepspeed(fields, key, beside, sources);
   };
   sources.deepspeed = find(train, "deepspeed", folder);
-  if (!sources.deepspeed && sources.accelerate) sources.deepspeed = deepspeed_of(*sources.accelerate, folder, find);
+  if (!sources.deepspeed && sources.accelerate) {
+    sources.deepspeed = deepspeed_of(*sources.accelerate, sources.stack, folder, find);
+  }
   sources.fsdp_config = find_fsdp_config(train, folder);
 
   warn_of_versions(sources.stack, releases(), warnings);

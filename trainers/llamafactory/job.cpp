@@ -45,7 +45,13 @@ void read_kernels(const Fields& train, const Sources& sources, Job& job, Warning
   if (job.uses_liger && !is_language_modelling(job.objective) && train.flag("use_liger_kernel")) {
     train.fail("use_liger_kernel", "the Trainer's switch is modelled only for sft and pt");
   }
-  if (job.uses_liger && !model.family->ecosystem.liger.loss) {
+  if (!train.flag("use_liger_kernel") && !has_own_liger_switch(model) && std::exchange(job.uses_liger, false)) {
+    warnings.push_back(
+        {"liger_inactive", fmt::format("enable_liger_kernel does nothing for {} models; use_liger_kernel "
+                                       "does",
+                                       model.family->type)});
+  }
+  if (job.uses_liger && !sources.stack.behaviour.liger_knows_model) {
     warnings.push_back(
         {"liger_inactive", fmt::format("LLaMA-Factory does not apply Liger to {} models", model.family->type)});
   }

@@ -64,7 +64,7 @@ Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, c
       .checkpoints_require_input_gradients = true,
       .checkpoints_require_mask_gradients = !release.checkpoints_only_what_trains(),
       .backward_reaches_embeddings = !release.leaves_embeddings_alone(),
-      .offers_liger = release.has_liger(),
+      .offers_liger = release.has_liger() && has_own_liger_switch(model),
       .keeps_kv_cache = !release.turns_cache_off(),
       .fuses_delta_convolution = release.patches_delta_rule() && !job.is<Chat>(),
       .flattens_3d_positions = release.patches_delta_rule(),
@@ -99,7 +99,7 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, 
   // model/model_utils/liger_kernel.py, apply_liger_kernel: the other stages need the logits.
   if (job.uses_liger) model.liger = scenario.stack.behaviour.liger;
   // With only `use_liger_kernel`, the Trainer patches the built model (transformers/trainer.py, Trainer.__init__).
-  model.liger.patches_built_model = !train.flag("enable_liger_kernel");
+  model.liger.patches_built_model = !train.flag("enable_liger_kernel") || !has_own_liger_switch(model);
   if (!is_language_modelling(job.objective)) {
     // Liger 0.4 replaces only the class in every family.
     model.liger.cross_entropy = std::exchange(model.liger.loss, false) &&

@@ -52,8 +52,9 @@ Lora read_lora(const Fields& train, const ModelSpec& model) {
             .pattern = train.text("target_regex"),
             .parameters = train.list("target_parameters")};
   if (!lora.pattern.empty()) lora.targets.clear();
-  if (std::erase(lora.targets, "all-linear") > 0 && !lora.targets.empty()) {
-    train.fail("target_modules", "other modules beside all-linear are not modelled");
+  if (lora.targets == std::vector<std::string>{kAllLinear}) lora.targets.clear();
+  if (std::ranges::count(lora.targets, kAllLinear) > 0 && (model.vision || model.experts() != nullptr)) {
+    train.fail("target_modules", "other modules beside all-linear are not modelled with experts or a vision tower");
   }
   return lora;
 }
@@ -179,7 +180,7 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   }
   job.half_precision = read_half_precision(train, sources.hardware.device, false);
   job.attention = read_attention(sources);
-  const bool is_passed_over = has_habit("late_liger", model) && !has_habit("late_liger", model, &sources.stack);
+  const bool is_passed_over = model.family->ecosystem.liger.loss && !sources.stack.behaviour.liger_knows_model;
   job.uses_liger = train.flag("use_liger_kernel") && !is_passed_over;
   job.uses_linear_attention_kernels = model.delta_rule() != nullptr &&
                                       sources.stack.behaviour.has_linear_attention_kernels &&

@@ -153,6 +153,9 @@ ModelSpec as_loaded(ModelSpec model, const Sources& sources) {
   }
   // model/models/qwen.py, Qwen2VLLoader.get_model, tells transformers where each of Qwen's towers embeds its patches.
   if (model.vision) model.vision->has_input_hook = true;
+  for (LayerSpec& layer : model.layers) {  // The same file's patch_Qwen3VLMoeTextExperts_dtype.
+    if (auto* experts = std::get_if<ExpertsSpec>(&layer.feed_forward)) experts->casts_output = model.vision.has_value();
+  }
   if (sources.hardware.device.platform == Platform::ascend) model.fused = npu_kernels(sources, model);
   return model;
 }

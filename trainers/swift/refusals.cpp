@@ -38,7 +38,7 @@ void refuse_for_quantization(const Fields& train, const Scenario& scenario) {
 
 void refuse_for_liger(const Fields& train, const Scenario& scenario) {
   const ModelSpec& model = scenario.model;
-  if (!model.family->ecosystem.liger.loss) {
+  if (!scenario.stack.behaviour.liger_knows_model) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
   }
   if (model.head.labels > 0) {
@@ -54,9 +54,9 @@ void refuse_for_model(const Fields& train, const Scenario& scenario) {
     train.fail("model",
                "ms-swift runs the code that this checkpoint brings in place of transformers', which is not modelled");
   }
-  if (model.head.labels > 0 && (model.vision || model.uses_remote_code)) {
+  if (model.head.labels > 0 && model.uses_remote_code) {
     train.fail(job.is<RewardModelling>() ? "rlhf_type" : "task_type",
-               "a classifier or a reward model with a vision tower or remote code is not modelled");
+               "a classifier or a reward model with remote code is not modelled");
   }
   if (model.vision && model.vision->has_fixed_size() && job.is_padding_free) {
     train.fail(job.packs ? "packing" : "padding_free", "ms-swift's template for this model refuses it");

@@ -57,7 +57,7 @@ void refuse_combinations(const Fields& train, const Scenario& scenario) {
   if (job.attention == Attention::flash) {
     refuse_flash_attention(train, "attn_implementation", scenario.cluster.device, job, model);
   }
-  if (job.uses_liger && !model.family->ecosystem.liger.loss) {
+  if (job.uses_liger && !scenario.stack.behaviour.liger_knows_model) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
   }
   if (job.ranks_per_model() > 1) train.fail("deepspeed", "tensor_parallel is not modelled for a script of one's own");

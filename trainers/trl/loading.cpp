@@ -145,6 +145,8 @@ void load_models(const Sources& sources, Scenario& scenario) {
   const bool is_mapped = is_one_process || (job.fsdp() && !release.since({0, 27}));
   job.recipe.loads_on_host = !release.maps_to_device() || !is_mapped;
   job.recipe.reference_loads_on_device = release.maps_to_device() && sources.stack.is_at_least("transformers", {5});
+  // Before, it turned checkpointing on ahead of PEFT (models/utils.py, prepare_peft_model).
+  job.recipe.embeddings_require_gradients = job.tuning == Tuning::lora && job.checkpoints && !release.since({0, 26});
   if (job.tuning == Tuning::lora) prepare_like_trl(release.version, model.quantization, job);
 }
 

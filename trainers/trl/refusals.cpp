@@ -49,7 +49,7 @@ void refuse_for_liger(const Sources& sources, const Scenario& scenario) {
     train.fail("use_liger_kernel",
                "Liger gives the reward model a language model's forward pass, which fails; set it to false");
   }
-  if (const Family& family = *scenario.model.family; !family.ecosystem.liger.loss) {
+  if (const Family& family = *scenario.model.family; !scenario.stack.behaviour.liger_knows_model) {
     train.fail("use_liger_kernel", fmt::format("Liger's kernels for {} models are not modelled", family.type));
   }
   // trainer/sft_trainer.py, compute_loss, reads an accuracy that Liger reports only in training.

@@ -22,7 +22,7 @@ VARIABLES = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "USE_HF": "1", "
 # ms-swift would otherwise ask ModelScope about the model.
 PRIVATE = {"check_model": False, "report_to": "none", "add_version": False}
 PROMPT_TOKENS = 2
-MODEL_TYPES = {"glm4": "glm4_0414"}  # Those of release 3 that differ from transformers' names.
+MODEL_TYPES = {"qwen3_vl_moe": "qwen3_moe_vl", "glm4": "glm4_0414"}  # Those of release 3 that differ from transformers' names.
 
 
 def is_release_4() -> bool:
@@ -82,7 +82,7 @@ def stand_in_for_tokenizer(config: Any) -> None:
 def names_of_model(config: Any) -> dict[str, Any]:
     """A real checkpoint's name tells ms-swift these. Without a chat template, a sample is only its own tokens."""
     family = config.model_type
-    template = family if hasattr(config, "vision_config") else "default"
+    template = family.removesuffix("_moe") if hasattr(config, "vision_config") else "default"
     model_type = family if is_release_4() else MODEL_TYPES.get(family, family)
     return {"model_type": model_type, "template": template, "use_chat_template": False}
 
@@ -95,7 +95,8 @@ def make_sample(command: str, args: dict[str, Any], words: int, number: int) -> 
 
     prompt = {"role": "user", "content": "x " * PROMPT_TOKENS}
     if "num_labels" in args:
-        return {"messages": [{"role": "user", "content": "x " * (words + 1)}], "label": 0}
+        text = "x " * (words + 1) + "<image>" * ("images" in args)
+        return {"messages": [{"role": "user", "content": text}], "label": 0}
     if command == "pt":
         return {"messages": [{"role": "assistant", "content": prompt["content"] + answer(number)}]}
     sample = {"messages": [prompt, {"role": "assistant", "content": answer(number)}]}

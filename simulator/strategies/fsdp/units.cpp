@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "simulator/models/experts.hpp"
 #include "simulator/strategies/saving.hpp"
 #include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/spending.hpp"
@@ -28,9 +29,11 @@ Parameters wrap(const Module& module, const Fsdp& config, bool wraps_adapters, s
     std::ranges::copy(wrap(*child, config, wraps_adapters, units), std::back_inserter(own));
   }
   const bool by_size = config.wrapping == Fsdp::Wrapping::by_size && !wraps_adapters;
-  const bool wraps_layers = config.wrapping == Fsdp::Wrapping::by_layer || wraps_adapters;
-  const bool is_unit = by_size ? numel_of(own) / module.copies() >= config.fewest_wrapped
-                               : is_adapter || (wraps_layers && dynamic_cast<const Block*>(&module) != nullptr);
+  const bool by_class = config.wrapping == Fsdp::Wrapping::by_layer || wraps_adapters;
+  const bool is_named = (config.wraps_layers && dynamic_cast<const Block*>(&module) != nullptr) ||
+                        (config.wraps_experts && dynamic_cast<const SparseMoe*>(&module) != nullptr);
+  const bool is_unit =
+      by_size ? numel_of(own) / module.copies() >= config.fewest_wrapped : is_adapter || (by_class && is_named);
   if (!is_unit || module.name().empty()) return own;
   units.push_back({&module, own});
   return {};
