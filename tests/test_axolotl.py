@@ -263,7 +263,7 @@ def test_kto_trains_adapters_that_a_pass_without_gradients_has_cast(memplan):
 
 
 def test_offloading_reentrant_checkpoints_beside_moved_weights_is_at_best_tight(memplan):
-    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True}
+    keys = LORA | {"adapter": "qlora", "load_in_4bit": True, "gradient_checkpointing": True, "reward_model": True}
     zero = {"deepspeed": {"zero_optimization": {"stage": 1}, "bf16": {"enabled": True}}}
     report = check(memplan, activation_offloading=True, **keys, **zero)
     assert (report["verdict"], "offloaded_layers_pile_up" in warning_ids(report)) == ("tight", True)

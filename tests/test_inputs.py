@@ -108,7 +108,7 @@ def test_an_unknown_key_gets_the_nearest_real_one(memplan):
         "cutoff_len=1e30",
         "per_device_train_batch_size=1.5",
         "lora_target=W_pack",
-        "lora_target=embed_tokens",
+        "lora_target=input_layernorm",
         "model_name_or_path=gpt2",
         "model_name_or_path=Llama-3-21B",
         "deepspeed=nowhere.json",

@@ -134,10 +134,14 @@ struct ChunkKind {
   bool caps_logits = false;
 };
 
-// _chunk. Its entropy is only logged, but a recomputation goes through that too.
-Tensor chunk_loss(const Tensor& hidden, const Tensor& weight, ChunkKind kind) {
+// The start of _chunk.
+Tensor chunk_logits(const Tensor& hidden, const Tensor& weight, ChunkKind kind) {
   const DType dtype = kind.widens_weight ? DType::fp32 : hidden.dtype();
-  Tensor logits = matmul({to(hidden, dtype), transpose(to(weight, dtype), 0, 1)});
+  return matmul({to(hidden, dtype), transpose(to(weight, dtype), 0, 1)});
+}
+
+// The rest of _chunk. Its entropy is only logged, but a recomputation goes through that too.
+Tensor chunk_loss(Tensor logits, ChunkKind kind) {
   if (!kind.widens_weight) logits = to(logits, DType::fp32);
   if (kind.caps_logits) cap_softly(logits);
   const Tensor log_probabilities = autocast_log_softmax(logits);
@@ -149,13 +153,19 @@ Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind
                                  std::optional<DType> autocast_dtype, Hooks* hooks) {
   const Tensor hidden = as_leaf(node.saved[0], node.needs(0));
   const Tensor weight = as_leaf(head, node.needs(1));
+  // trainer/utils.py, maybe_gather_lm_head_ctx, surrounds the product. Without a copy, its view outlasts that.
+  const bool is_copied = kind.widens_weight && weight.dtype() != DType::fp32;
+  const auto gathered_if = [&](bool wanted, const std::function<void()>& use) {
+    wanted&& hooks != nullptr ? hooks->while_gathered(head.impl()->parameter, use) : use();
+  };
   const auto run_again = [&](Count rows) {
     Tensor loss;
     {
       const Scoped with_grad(runtime().grad_enabled, true);
       const Scoped<SavedTensorHooks*> not_offloaded(runtime().saved_tensor_hooks, nullptr);
       const Autocast autocast(autocast_dtype);
-      loss = chunk_loss(slice(hidden, 0, rows), weight, kind);
+      gathered_if(is_copied, [&] { loss = chunk_logits(slice(hidden, 0, rows), weight, kind); });
+      loss = chunk_loss(std::move(loss), kind);
     }
     const bool adds_to_first = static_cast<bool>(weight.grad());
     backward(loss, empty_like("ones", loss));
@@ -165,11 +175,8 @@ Gradients checkpointed_gradients(const Node& node, const Tensor& head, ChunkKind
     const Tensor second = empty_like("to", weight);
     empty_like("add", weight);
   };
-  // trainer/utils.py, maybe_gather_lm_head_ctx.
-  for_each_chunk(hidden.size(0), kCheckpointedRows, [&](Count rows) {
-    if (hooks == nullptr) return run_again(rows);
-    hooks->while_gathered(head.impl()->parameter, [&] { run_again(rows); });
-  });
+  for_each_chunk(hidden.size(0), kCheckpointedRows,
+                 [&](Count rows) { gathered_if(!is_copied, [&] { run_again(rows); }); });
   return {hidden.grad(), weight.grad()};
 }
 
@@ -195,7 +202,7 @@ FusedHead checkpointed_head(const CheckpointedLoss& loss) {
     const Tensor rows = labelled_rows(contiguous(without_last_token(hidden)), 0);
     for_each_chunk(rows.size(0), kCheckpointedRows, [&](Count count) {
       const Scoped no_grad(runtime().grad_enabled, false);
-      chunk_loss(slice(rows, 0, count), weight, kind);
+      chunk_loss(chunk_logits(slice(rows, 0, count), weight, kind), kind);
     });
     Tensor total = empty("nll_loss", Shape{}, DType::fp32);
     on_backward(

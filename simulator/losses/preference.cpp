@@ -101,7 +101,7 @@ PreferencePass take_turn(const PreferenceLoss& loss, Predictor& model, const Bat
 }
 
 // At worst all samples have the same tag.
-void log_policy(const PreferenceLoss& loss, const Tensor& logits) {
+void log_policy(const PreferenceLoss& loss, const Tensor& logits, Count padding) {
   const Scoped role(runtime().scope.role, Role::logits);
   const bool has_kernel =
       loss.softmax == PreferenceLoss::Softmax::in_kernel && runtime().device.platform == Platform::cuda;
@@ -109,7 +109,7 @@ void log_policy(const PreferenceLoss& loss, const Tensor& logits) {
   if (loss.logged == LoggedLogits::halves) copy_halves(logits);
   if (loss.logged != LoggedLogits::sorted_and_masked) return;
   const Tensor sorted = empty("index_select", logits.shape(), logits.dtype());
-  empty_like("index", sorted);
+  empty("index", {logits.numel() / logits.size(-1) - padding, logits.size(-1)}, logits.dtype());
 }
 
 // DPOTrainer._compute_loss_liger calls each model's decoder itself, and so outside accelerate's autocast.
@@ -159,7 +159,7 @@ Tensor compute_preference_loss(const PreferenceLoss& loss, const Job& job, Predi
   const PreferencePass own = take_turn(loss, is_shielded ? engine : policy, batch, true);
   const bool runs_reference = job.reference != Reference::none && loss.precomputed_batch == 0;
   const PreferencePass other = runs_reference ? reference_turn(loss, policy, reference, batch) : PreferencePass();
-  if (own.logits) log_policy(loss, own.logits);
+  if (own.logits) log_policy(loss, own.logits, batch.shape.padding);
   const Tensor total = sum(own.scores, 0);
   const bool trains_on_both = own.language_loss && loss.language_loss == PreferenceLoss::LanguageLoss::trained;
   return trains_on_both ? add({total, own.language_loss}) : total;

@@ -122,12 +122,15 @@ Tensor matmul(Operands inputs) {
 // It is not on autocast's list, and what it saves of the weights is a view, which outlasts their release by ZeRO-3.
 Tensor grouped_linear(const Tensor& rows, const Tensor& weights) {
   const Tensor x = to(rows, weights.dtype());
-  const Tensor view = weights.detach();
+  const Tensor view = transpose(weights.detach(), 1, 2);
+  view.impl()->is_of_weight = true;
+  const Tensor offsets = without_data(Shape{weights.size(0)}, DType::int32);
+  const Inputs saved = {saved_if(x.requires_grad(), view), offsets, saved_if(weights.requires_grad(), x)};
+  before_kernel({x, weights}, saved);
   Tensor y = product("grouped_mm", x.shape().with(-1, weights.size(1)), x.dtype(),
                      {ceil_div(x.size(0), weights.size(0)), x.size(-1), weights.size(1), weights.size(0)});
   const Tensor no_bias;
-  on_backward(y, {x, no_bias, weights}, {saved_if(weights.requires_grad(), x), saved_if(x.requires_grad(), view)},
-              &linear_backward<false>);
+  on_backward(y, {x, no_bias, weights}, saved, &linear_backward<false>);
   return y;
 }
 

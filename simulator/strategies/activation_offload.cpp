@@ -36,8 +36,16 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
         head_(head),
         last_node_(last_node),
         // It notes the weights' addresses before DeepSpeed or FSDP moves them.
-        spares_weights_((config.spares_weights && job.data_parallel() != nullptr) || job.zero_stage() == 3) {
+        finds_weights_(config.spares_weights && job.data_parallel() != nullptr),
+        spares_weights_(finds_weights_ || job.zero_stage() == 3) {
     if (saves_for_metrics(job)) waiting_.insert(next_node_++);
+  }
+
+  void before_kernel(Inputs saved) override {
+    if (head_ == runtime().scope.module) return;
+    for (const Tensor& tensor : saved) {
+      if (tensor) early_.emplace(tensor.impl().get(), take(tensor));
+    }
   }
 
   void pack(Node& node) override {
@@ -49,9 +57,14 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
       // With nothing left to unpack, it takes the next backward pass for its own, even that of a checkpoint.
       if (waiting_.empty()) own_depth_ = running_.size() + 1;
       waiting_.insert(node.packed_as);
-      last_id_ += node.saved[slot].impl()->parts;
-      if (!stays(node.saved[slot])) send_off(node, slot);
+      const auto known = early_.find(node.saved[slot].impl().get());
+      std::optional<Sent> sent = known != early_.end() ? known->second : take(node.saved[slot]);
+      if (!sent) continue;
+      sent->slot = slot;
+      sent_.emplace(node.packed_as, *sent);
+      node.saved[slot] = {};
     }
+    early_.clear();
   }
 
   void unpack(Node& node) override {
@@ -98,6 +111,7 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
   bool stays(const Tensor& tensor) {
     if (tensor.bytes() < kSmallest || tensor.place() != Place::device) return true;
     if (tensor.impl()->parameter >= 0) return spares_weights_ || tensor.shape().rank() < 2;
+    if (tensor.impl()->is_of_weight && finds_weights_) return true;
     const auto is_same = [&](const auto& entry) {
       return entry.second.impl()->storage.get() == tensor.impl()->storage.get() && !tensor.impl()->is_offset;
     };
@@ -108,20 +122,22 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
     return true;
   }
 
-  void send_off(Node& node, std::size_t slot) {
-    Tensor tensor = std::exchange(node.saved[slot], {});
+  // Empty if the tensor stays on the device.
+  std::optional<Sent> take(Tensor tensor) {
+    last_id_ += tensor.impl()->parts;
+    if (stays(tensor)) return std::nullopt;
     if (!config_.compacts_broadcasts) tensor = without_broadcast(tensor);
-    const bool is_view = !tensor.layout().is_dense() || tensor.impl()->is_offset;
+    const bool is_view = !tensor.layout().is_contiguous() || tensor.impl()->is_offset;
+    if (config_.compacts_views && is_view) tensor = empty("clone", tensor.shape(), tensor.dtype());
     while (!recent_.empty() && recent_.begin()->first <= last_id_ - kMostRecent) {
       recent_.erase(recent_.begin());
       if (config_.remembers_addresses && running_.empty()) ++free_addresses_;
     }
-    if (config_.compacts_views && is_view) tensor = empty_like("clone", tensor);
     const Tensor on_host = empty("offloaded", tensor.shape(), tensor.dtype(), Place::pinned);
     transfer(on_host.bytes(), Place::pinned);
     const Layout layout = tensor.layout().is_dense() ? tensor.layout() : on_host.layout();
-    sent_.emplace(node.packed_as, Sent{last_id_, slot, on_host, layout});
     if (config_.uses_stream) recent_[last_id_] = tensor;
+    return Sent{.id = last_id_, .on_host = on_host, .layout = layout};
   }
 
   Tensor bring_back(const Sent& sent) {
@@ -142,17 +158,19 @@ class Offloader final : public SavedTensorHooks, public std::enable_shared_from_
   const ActivationOffload& config_;
   std::optional<ModuleId> head_;
   Ref<Node>& last_node_;
-  bool spares_weights_;
+  bool finds_weights_;   // by their addresses, and so their views too
+  bool spares_weights_;  // ZeRO-3's linear layers save the parameter itself.
   std::size_t next_node_ = 0;
   Count last_id_ = 0;
   Count returns_ = 0;
   Count free_addresses_ = 0;
   std::size_t own_depth_ = 1;
-  std::set<std::size_t> waiting_;          // the nodes that have yet to unpack
-  std::multimap<std::size_t, Sent> sent_;  // by node
-  std::map<Count, Tensor> recent_;         // by id; their copies may still be under way
-  std::map<Count, Tensor> brought_back_;   // in the order of their return
-  std::vector<Running> running_;           // the outermost first
+  std::set<std::size_t> waiting_;                           // the nodes that have yet to unpack
+  std::map<const TensorImpl*, std::optional<Sent>> early_;  // taken before their node was made
+  std::multimap<std::size_t, Sent> sent_;                   // by node
+  std::map<Count, Tensor> recent_;                          // by id; their copies may still be under way
+  std::map<Count, Tensor> brought_back_;                    // in the order of their return
+  std::vector<Running> running_;                            // the outermost first
   Holding holding_{[this](References& references) {
     for (const auto* stash : {&recent_, &brought_back_}) {
       for (const auto& entry : *stash) references.add(Holder::saved_tensors, entry.second);

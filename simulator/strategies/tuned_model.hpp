@@ -37,6 +37,7 @@ class TunedModel {
 
   const CausalLm& module() const { return model_; }
   const Recipe& recipe() const { return job_.recipe; }
+  std::optional<DType> half_precision() const { return job_.half_precision; }
   const Parameters& base() const { return base_; }
   const Parameters& all() const { return all_; }
   const Parameters& trainable() const { return trainable_; }

@@ -32,8 +32,9 @@ struct TensorImpl : Recycled {
 
   int references = 0;
   DType dtype;
-  bool is_view = false;    // a view keeps its base alive, so autograd never adds into it
-  bool is_offset = false;  // It starts inside its storage, as each part of a split but the first does.
+  bool is_view = false;       // a view keeps its base alive, so autograd never adds into it
+  bool is_offset = false;     // It starts inside its storage, as each part of a split but the first does.
+  bool is_of_weight = false;  // a view of stacked experts
   bool requires_grad = false;
   std::uint8_t copies = 1;  // of a parameter in a bundle, and of its gradient
   std::uint8_t parts = 1;   // how many small tensors it stands for, among those that a node saves

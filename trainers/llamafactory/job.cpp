@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "support/text.hpp"
+#include "trainers/common/data.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/llamafactory/attention.hpp"
@@ -45,13 +47,10 @@ void read_kernels(const Fields& train, const Sources& sources, Job& job, Warning
   if (job.uses_liger && !is_language_modelling(job.objective) && train.flag("use_liger_kernel")) {
     train.fail("use_liger_kernel", "the Trainer's switch is modelled only for sft and pt");
   }
-  if (!train.flag("use_liger_kernel") && !has_own_liger_switch(model) && std::exchange(job.uses_liger, false)) {
-    warnings.push_back(
-        {"liger_inactive", fmt::format("enable_liger_kernel does nothing for {} models; use_liger_kernel "
-                                       "does",
-                                       model.family->type)});
-  }
-  if (job.uses_liger && !sources.stack.behaviour.liger_knows_model) {
+  const bool reaches_model =
+      sources.stack.behaviour.liger_knows_model && (train.flag("use_liger_kernel") || has_own_liger_switch(model));
+  if (job.uses_liger && !reaches_model) {
+    job.uses_liger = false;
     warnings.push_back(
         {"liger_inactive", fmt::format("LLaMA-Factory does not apply Liger to {} models", model.family->type)});
   }
@@ -189,6 +188,14 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   // LLaMA-Factory turns the search off for LoRA, and the Trainer does under checkpointing, which a value head hides.
   job.parallelism = read_ddp(train, job.tuning != Tuning::lora && (!job.checkpoints || job.is<RewardModelling>()));
   return job;
+}
+
+bool has_own_liger_switch(const ModelSpec& model) {
+  static const Table kTable = trainers_table("llamafactory/liger.tsv");
+  for (std::size_t row = 0; row < kTable.size(); ++row) {
+    if (std::ranges::count(split(kTable.cell(row, "types"), ' '), model.family->type) > 0) return true;
+  }
+  return false;
 }
 
 bool is_chat(const Sources& sources) {

@@ -15,10 +15,8 @@ Job read_job(const Sources& sources, Warnings& warnings);
 
 bool is_chat(const Sources& sources);
 
-// Whether `enable_liger_kernel` reaches the family (model/model_utils/liger_kernel.py, apply_liger_kernel).
-inline bool has_own_liger_switch(const ModelSpec& model) {
-  return !std::string_view(model.family->type).starts_with("qwen3_vl");
-}
+// Whether `enable_liger_kernel` reaches the model's family.
+bool has_own_liger_switch(const ModelSpec& model);
 
 // Among the other documents, if `tokenized_path` names data that are there.
 inline constexpr const char* kTokenized = "tokenized";

@@ -18,7 +18,7 @@ LoadedShards::LoadedShards(const TunedModel& model, const DeepSpeed& config, DTy
     TunedModel::end_loading();
   }
   if (is_packed || runtime().behaviour.stage3_casts_adapters) {
-    model.cast(dtype);
+    model.cast(config.builds_in_fp32 ? model.half_precision().value_or(dtype) : dtype);
   } else if (config.parameter_offload) {
     // Offloaded shards that train are moved into one buffer, of the engine's dtype or, in DeepSpeed 0.19, of the first
     // one's (runtime/zero/stage3.py, _create_param_groups_fp16_flat_cpu_memory).

@@ -81,6 +81,12 @@ void ShardedGradients::reduce(Bucket& bucket, bool ends_step) {
     reduced = bucket.waiting.front()->tensor.grad().detach();
     if (config_.offloads_in_fp32) reduced = buffer("to", Role::communication, bucket.waiting_numel, dtype);
   } else {
+    // __avg_scatter_grads first casts each gradient to the dtype of the exchange.
+    Count narrowed = 0;
+    for (const Parameter* parameter : bucket.waiting) {
+      if (parameter->tensor.grad().dtype() != dtype) narrowed += parameter->numel();
+    }
+    const Tensor copies = buffer("to", Role::communication, narrowed, dtype);
     reduced = buffer("reduce_scatter", Role::communication, shards_.shard_numel(bucket.waiting) * ranks_, dtype);
   }
   std::ranges::sort(bucket.waiting, {}, &Parameter::index);
