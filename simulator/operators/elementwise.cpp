@@ -60,13 +60,13 @@ Tensor add(Operands inputs) {
 Tensor mul(Operands inputs) {
   const Tensor a = inputs.left.take();
   const Tensor b = inputs.right.take();
-  const Inputs saved = {saved_if(b.requires_grad(), a), saved_if(a.requires_grad(), b)};
+  const Inputs saved = {saved_if(a.requires_grad(), b), saved_if(b.requires_grad(), a)};
   before_kernel({a, b}, saved);
   Tensor y = binary("mul", a, b);
   on_backward(y, {a, b}, saved, [](const Node& node, const Tensor& grad) {
     Gradients grads;
-    if (node.needs(1)) grads[1] = binary("mul", grad, node.saved[0]);
-    if (node.needs(0)) grads[0] = binary("mul", grad, node.saved[1]);
+    if (node.needs(1)) grads[1] = binary("mul", grad, node.saved[1]);
+    if (node.needs(0)) grads[0] = binary("mul", grad, node.saved[0]);
     return grads;
   });
   return y;
@@ -219,6 +219,7 @@ Tensor safe_softmax(Operand input) {
 
 Tensor logsumexp(Operand input) {
   const Tensor x = input.take();
+  before_kernel({x}, {x});
   Tensor y = empty("logsumexp", x.shape().with(-1, 1), x.dtype());
   empty_like("sub", x);
   on_backward(y, {x}, {x, y}, [](const Node& node, const Tensor& grad) {
@@ -233,7 +234,7 @@ Tensor gather(Operand input) {
   const Tensor x = input.take();
   Tensor y = empty("gather", x.shape().with(-1, 1), x.dtype());
   const Tensor labels = without_data(y.shape(), DType::int64);  // a view of the batch's
-  on_backward(y, {x}, {x, labels}, [](const Node& node, const Tensor& grad) {
+  on_backward(y, {x}, {labels, x}, [](const Node& node, const Tensor& grad) {
     return Gradients{empty("gather_backward", node.inputs[0]->output_shape, grad.dtype())};
   });
   return y;

@@ -101,7 +101,7 @@ Tensor linear(Operand input, const Tensor& weight, const Tensor& bias) {
     return y;
   }
   const Tensor view = runtime().module_hooks != nullptr ? w.detach() : w;  // ZeRO-3 cannot free a view
-  const Inputs saved = {saved_if(w.requires_grad(), x), saved_if(x.requires_grad(), view)};
+  const Inputs saved = {saved_if(x.requires_grad(), view), saved_if(w.requires_grad(), x)};
   before_kernel({x, w, b}, saved);
   Tensor y = kernel();
   on_backward(y, {x, b, w}, saved, b ? &linear_backward<true> : &linear_backward<false>);

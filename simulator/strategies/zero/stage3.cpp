@@ -29,7 +29,7 @@ class Zero3Predictor final : public Predictor {
   Zero3Predictor(const TunedModel& model, const Job& job, const DeepSpeed& config, Count ranks)
       : model_(model),
         config_(with_defaults(config)),
-        shards_(model, config_, dtype_of_shards(job, config), ranks),
+        shards_(model, config_, dtype_of_shards(job, config_), ranks),
         coordinator_(model, config_, shards_) {
     unmark_leaves_unless(false, model);
   }
@@ -44,6 +44,7 @@ class Zero3Predictor final : public Predictor {
   static DeepSpeed with_defaults(DeepSpeed config) {
     config.prefetch_bucket = config.reference_prefetch_bucket;
     config.persistence_threshold = config.reference_persistence_threshold;
+    config.builds_in_fp32 |= std::exchange(config.passes_through_fp32, false);  // Only what trains is narrowed.
     return config;
   }
 
