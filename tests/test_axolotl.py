@@ -271,6 +271,19 @@ def test_offloading_reentrant_checkpoints_beside_moved_weights_is_at_best_tight(
     assert check(memplan, activation_offloading=True, **keys)["verdict"] == "fits"
 
 
+def test_patterns_that_would_freeze_the_adapters_too_are_named(memplan):
+    config = job(memplan, unfrozen_parameters=["^model.language_model.*", "^lm_head.*"], **LORA)
+    run = memplan.run("check", config, *A100)
+    assert (run.returncode, "learns nothing" in run.stderr) == (2, True)
+
+
+def test_zero3_in_the_launchers_config_alone_is_refused(memplan):
+    launcher = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3}}
+    file = memplan.write("accelerate.yaml", yaml.safe_dump(launcher))
+    run = memplan.run("check", job(memplan), *EIGHT_A100, "--accelerate", file)
+    assert (run.returncode, "Axolotl stops at ZeRO-3" in run.stderr) == (2, True)
+
+
 def test_a_plan_is_written_in_axolotls_keys_and_reads_back(memplan):
     config = job(memplan, sequence_len=8192, micro_batch_size=4, **LORA)
     card = [*A100, "--device-memory", 16]

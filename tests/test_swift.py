@@ -25,6 +25,36 @@ def small(memplan, *keys):
     return [f"model={write_model(memplan)}", "max_length=256", "--trainer", "swift", *keys]
 
 
+def test_all_linear_goes_together_with_adapters_on_both_ends(memplan):
+    line = "swift sft --model Qwen3-8B --max_length 64 --target_modules all-linear embed_tokens lm_head"
+    assert check(memplan, line)["parameters"]["trainable"] == 8 * (36 * LORA_OF_LAYER + 2 * (4096 + 151936))
+    run = memplan.run("check", *EIGHT_A100, "--", line + " --deepspeed zero3")
+    assert (run.returncode, "embedding is not modelled with ZeRO-3" in run.stderr) == (2, True)
+
+
+def test_a_plan_keeps_an_adapter_on_the_embedding_away_from_zero3(memplan):
+    line = "swift sft --model Qwen3-8B --max_length 8192 --target_modules all-linear all-embedding"
+    plans = memplan.json("plan", *EIGHT_A100, "--device-memory", 24, "--", line)["plans"]
+    assert plans and all(plan["report"]["peak"]["role_bytes"]["gathered_weights"] == 0 for plan in plans)
+
+
+@pytest.mark.parametrize(("release", "stops"), [("3.12.1", False), ("4.6.0", True)])
+def test_qwen3_vls_tower_trains_on_text_under_ddp_only_where_it_gets_a_blank_picture(memplan, release, stops):
+    line = "NPROC_PER_NODE=2 swift sft --model Qwen3-VL-2B --max_length 64 --tuner_type full --freeze_vit false"
+    report = check(memplan, line, "--images", 0, "--stack", f"ms-swift={release}")
+    assert ("ddp_unused_parameters" in warning_ids(report)) == stops
+
+
+def test_zero3_init_flag_matters_only_before_accelerate_1(memplan):
+    def run(flag, *options):
+        launcher = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3, "zero3_init_flag": flag}}
+        file = memplan.write("accelerate.yaml", yaml.safe_dump(launcher))
+        return memplan.run("check", *small(memplan), *EIGHT_A100, "--accelerate", file, *options)
+
+    assert (run(False).returncode, run(False).stdout) == (0, run(True).stdout)
+    assert "zero3_init_flag" in run(False, "--stack", "accelerate=0.34.2").stderr
+
+
 def test_a_config_and_a_command_give_the_same_report(memplan):
     flags = "--model Qwen/Qwen3-8B --torch_dtype bfloat16 --attn_impl flash_attn --tuner_type lora --lora_rank 16"
     flags += " --target_modules all-linear --max_length 4096 --packing true --per_device_train_batch_size 1"

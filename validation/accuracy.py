@@ -19,7 +19,7 @@ METERS = {"allocated_bytes": "Peak allocated", "reserved_bytes": "Peak reserved"
 UNMEASURED = (
     "Ascend's attention kernels, and most of [its workspaces](ascend.md)",
     "SDPA's choice of kernel on cards other than the A100",
-    "Qwen (1), Baichuan2, ChatGLM3 and glm-4-9b, whose code is their own; Gemma 3's tower; gpt-oss",
+    "Qwen (1), Baichuan2, ChatGLM3 and glm-4-9b, whose code is their own; Gemma 3's tower; gpt-oss's MXFP4 weights",
     "GPTQ, AWQ and FP8 checkpoints; paged optimizers; video frames; Liger before 0.6.2",
     "NVMe offload",
     "Ring attention; ms-swift on Megatron; releases of a trainer that have no row above",
