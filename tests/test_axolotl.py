@@ -277,6 +277,13 @@ def test_patterns_that_would_freeze_the_adapters_too_are_named(memplan):
     assert (run.returncode, "learns nothing" in run.stderr) == (2, True)
 
 
+def test_a_reference_pass_on_float32_shards_is_refused_for_the_older_zero3(memplan):
+    older = [*EIGHT_A100, "--stack", "axolotl=0.13.1,deepspeed=0.18.4"]
+    config = job(memplan, rl="dpo", deepspeed="deepspeed_configs/zero3.json", **LORA)
+    assert "zero3_bf16.json" in memplan.error("check", config, *older)
+    assert check(memplan, *older, rl="dpo", deepspeed="deepspeed_configs/zero3_bf16.json", **LORA)["verdict"] == "fits"
+
+
 def test_zero3_in_the_launchers_config_alone_is_refused(memplan):
     launcher = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3}}
     file = memplan.write("accelerate.yaml", yaml.safe_dump(launcher))

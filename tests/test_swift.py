@@ -45,6 +45,12 @@ def test_qwen3_vls_tower_trains_on_text_under_ddp_only_where_it_gets_a_blank_pic
     assert ("ddp_unused_parameters" in warning_ids(report)) == stops
 
 
+def test_flash_attention_on_a_widened_tower_is_refused(memplan):
+    line = "swift sft --model Qwen2.5-VL-3B --max_length 64 --tuner_type lora_llm --attn_impl flash_attn --torch_dtype "
+    assert "float32 weights" in memplan.error("check", *A100, "--", line + "float16")
+    assert check(memplan, line + "bfloat16")["verdict"] == "fits"
+
+
 def test_zero3_init_flag_matters_only_before_accelerate_1(memplan):
     def run(flag, *options):
         launcher = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3, "zero3_init_flag": flag}}

@@ -113,6 +113,7 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
     train = case["train"]
     if train.get("rl") == "kto":
         train["micro_batch_size"] = 2  # KTO pairs each prompt with another's answer.
+        train["sequence_len"] += 2  # The older TRL cuts a sample that leaves no room for two special tokens.
     if "reward_model" in train:
         # The tracer's loader would build the decoder under the head in the dtype of config.json.
         case["dimensions"]["torch_dtype"] = "bfloat16"
@@ -130,6 +131,8 @@ def steer_round_crashes(case: Case, is_newest: bool) -> None:
         train["plugins"] = [plugin for plugin in train.get("plugins", []) if plugin != CUT_CROSS_ENTROPY]
         if train.get("flash_attention") or train.get("attn_implementation") == "flash_attention_2":
             case["deepspeed_sections"] = NAMED_PRECISION  # The model would be built in float32.
+        if "rl" in train and "adapter" in train and not is_newest:
+            case["deepspeed_sections"] = NAMED_PRECISION  # This ZeRO-3 fails on float32 weights in the reference pass.
         if not is_newest and train.get("gradient_checkpointing"):
             train.pop("unfrozen_parameters", None)  # This ZeRO-3 fails on frozen weights in these checkpoints.
         if "adapter" in train and train.get("gradient_checkpointing") and not is_newest:

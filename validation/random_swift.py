@@ -124,7 +124,8 @@ def draw_precision(draw: random.Random, case: Case) -> dict[str, Any]:
     train = case["train"]
     is_full = "full" in (train.get("tuner_type"), train.get("train_type"))
     is_scaled_by_torch = not case["deepspeed"] and "deepspeed" not in train
-    dtypes = ["bfloat16"] * 6 + ([] if is_full and is_scaled_by_torch else ["float16"])
+    widens_flash_tower = "lora_llm" in train.values() and train.get("attn_impl", "").startswith("flash")
+    dtypes = ["bfloat16"] * 6 + ([] if (is_full or widens_flash_tower) and is_scaled_by_torch else ["float16"])
     if is_scaled_by_torch and not train.get("attn_impl", "").startswith("flash"):
         dtypes.append("float32")
     return {"torch_dtype": "bfloat16" if "fsdp" in train else draw.choice(dtypes)}

@@ -23,8 +23,11 @@ constexpr const char* kLoraKernel = "lora_kernel";
 
 class LoraKernel {
  public:
-  LoraKernel(const Module& block, std::vector<const Linear*> layers, const Lora& lora)
-      : block_(block), layers_(std::move(layers)), lora_(lora) {
+  LoraKernel(const Module& block, std::vector<const Linear*> layers, const Lora& lora, bool drops)
+      : block_(block), layers_(std::move(layers)), lora_(lora), dropout_rate_(drops ? lora.dropout : 0) {
+    for (const Module* child : layers_.front()->children()) {
+      if (child->name().ends_with("lora_dropout")) dropout_ = child;
+    }
     for (const Linear* layer : layers_) adapter_numel_ += lora.rank * (layer->in_features() + layer->out_features());
   }
 
@@ -105,10 +108,12 @@ class LoraKernel {
 
   bool is_lean() const { return lora_.kernels.add_in_place; }
 
-  // Returns the adapters' input, if dropout makes that another tensor.
+  // Returns the adapters' own input, if they have dropout. ZeRO-3 sees the call of that module, and so loses its trace
+  // in a reference pass, which leaves the call out.
   Tensor enter(const Tensor& x) const {
     if (Hooks* hooks = runtime().module_hooks) hooks->before_borrowing(block_);
-    return lora_.dropout > 0 && runtime().training ? dropout(x, lora_.dropout) : Tensor();
+    if (lora_.dropout == 0 || !runtime().training || runtime().adapters_are_off) return {};
+    return dropout_->call(x, [&](const Tensor& kept) { return dropout(kept, dropout_rate_); });
   }
 
   // matmul_lora.
@@ -194,12 +199,15 @@ class LoraKernel {
   const Module& block_;
   std::vector<const Linear*> layers_;
   const Lora& lora_;
+  double dropout_rate_;
+  const Module* dropout_ = nullptr;
   Count adapter_numel_ = 0;
 };
 
 // Null unless the block has each of these layers, with an adapter (monkeypatch/lora_kernels.py,
 // apply_lora_kernel_patches).
-std::shared_ptr<LoraKernel> kernel_over(Module& block, const std::vector<std::string_view>& names, const Lora& lora) {
+std::shared_ptr<LoraKernel> kernel_over(Module& block, const std::vector<std::string_view>& names, const Lora& lora,
+                                        bool drops) {
   std::vector<const Linear*> layers;
   for (const std::string_view name : names) {
     for (const Linear* layer : block.all<Linear>()) {
@@ -211,26 +219,27 @@ std::shared_ptr<LoraKernel> kernel_over(Module& block, const std::vector<std::st
   for (const Linear* layer : layers) {
     for (Parameter* parameter : layer->parameters()) block.borrow_parameter(*parameter);
   }
-  return std::make_shared<LoraKernel>(block, std::move(layers), lora);
+  return std::make_shared<LoraKernel>(block, std::move(layers), lora, drops);
 }
 
 }  // namespace
 
-void use_lora_kernels(CausalLm& model, const Lora& lora) {
+void use_lora_kernels(CausalLm& model, const Lora& lora, bool drops) {
   const LoraKernels& wanted = lora.kernels;
   for (GatedMlp* mlp : wanted.mlp ? model.all<GatedMlp>() : std::vector<GatedMlp*>()) {
     if (!mlp->name().ends_with(".mlp") || mlp->name().find("visual") != std::string::npos) continue;
-    if (const auto kernel = kernel_over(*mlp, {".gate_proj", ".up_proj", ".down_proj"}, lora)) {
+    if (const auto kernel = kernel_over(*mlp, {".gate_proj", ".up_proj", ".down_proj"}, lora, drops)) {
       mlp->fused = [kernel](const Tensor& x) { return kernel->mlp(x); };
     }
   }
   if (!wanted.qkv && !wanted.output) return;
   for (SelfAttention* attention : model.all<SelfAttention>()) {
     if (attention->name().find("vision_tower") != std::string::npos) continue;
-    if (const auto kernel = wanted.qkv ? kernel_over(*attention, {".q_proj", ".k_proj", ".v_proj"}, lora) : nullptr) {
+    if (const auto kernel =
+            wanted.qkv ? kernel_over(*attention, {".q_proj", ".k_proj", ".v_proj"}, lora, drops) : nullptr) {
       attention->fused_projections = [kernel](const Tensor& x) { return kernel->queries_keys_values(x); };
     }
-    if (const auto kernel = wanted.output ? kernel_over(*attention, {".o_proj"}, lora) : nullptr) {
+    if (const auto kernel = wanted.output ? kernel_over(*attention, {".o_proj"}, lora, drops) : nullptr) {
       attention->fused_output = [kernel](const Tensor& x) { return kernel->output(x); };
     }
   }

@@ -6,6 +6,6 @@
 namespace memplan {
 
 // Hands each block whose projections all have adapters to the kernels that `lora` names.
-void use_lora_kernels(CausalLm& model, const Lora& lora);
+void use_lora_kernels(CausalLm& model, const Lora& lora, bool drops);
 
 }  // namespace memplan

@@ -322,6 +322,9 @@ void TunedModel::load_adapters() const {
   for (const Linear* layer : job_.lora.is_dora ? model_.all<Linear>() : std::vector<Linear*>()) {
     if (layer->adapter) layer->adapter->initialize();
   }
+  if (!quantized_.empty()) {  // The adapters of quantized layers may be in fp32 from the start, unlike the embedding's.
+    std::ranges::stable_partition(added, [](const Parameter* p) { return !mentions_any(p->name, {"lora_embedding"}); });
+  }
   for (const Parameter* parameter : added) {
     if (job_.recipe.widens_adapters && !is_copy_of_module(*parameter)) give_data(*parameter, DType::fp32);
   }

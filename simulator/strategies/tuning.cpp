@@ -222,7 +222,7 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer) {
   }
   add_parameter_lora(model, adapted_parameters(job, model.spec(), runtime().behaviour));
   if (job.megatron()) add_megatron_adapters(model, job);
-  use_lora_kernels(model, job.lora);
+  use_lora_kernels(model, job.lora, job.recipe.adapters_drop_out);
 }
 
 }  // namespace memplan

@@ -181,6 +181,14 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
                  "`enabled` to true under bf16 or fp16, as zero3_bf16.json does");
     }
   }
+  // deepspeed/runtime/zero/partition_parameters.py, _all_gather_dtype, stops in the reference's first pass.
+  if (const DeepSpeed* zero = job.deepspeed();
+      zero != nullptr && zero->builds_in_fp32 && zero->persistence_threshold > 0 &&
+      job.reference == Reference::adapters_off && scenario.stack.behaviour.stage3_casts_adapters) {
+    train.fail("deepspeed",
+               "with rl and an adapter, this ZeRO-3 fails on the float32 weights that it builds here; in DeepSpeed's "
+               "config, set `enabled` to true under bf16 or fp16, as zero3_bf16.json does");
+  }
   // loaders/model.py, _reinitialize_classification_head, reads a head that ZeRO-3 has already sharded.
   if (job.is<RewardModelling>() && job.zero_stage() == 3 && !scenario.model.quantization.packs() &&
       since(sources, {0, 17})) {

@@ -151,7 +151,6 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   Recipe& recipe = job.recipe;
   const Version trl = pinned_trl(sources);
   recipe.adapters_drop_out = false;
-  job.lora.dropout = job.lora.is_dora ? job.lora.dropout : 0;
   scenario.model.liger.loss = scenario.model.liger.cross_entropy = false;
   if (job.is<RewardModelling>()) {
     give_score_head(scenario.model);

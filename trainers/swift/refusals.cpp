@@ -101,6 +101,12 @@ void refuse_combinations(const Sources& sources, const Scenario& scenario) {
     train.fail("torch_dtype",
                "PyTorch cannot unscale the gradients of 16-bit weights; use bfloat16 or float32, or DeepSpeed");
   }
+  // The tower that trains is widened, and runs outside autocast.
+  if (job.lora.trains_tower_whole && model.dtype == DType::fp16 && job.attention == Attention::flash &&
+      job.deepspeed() == nullptr && job.recipe.tower && job.recipe.tower->runs_ahead) {
+    train.fail("attn_impl",
+               "with lora_llm and float16, FlashAttention fails on the tower's float32 weights; use sdpa or bfloat16");
+  }
   if (train.has("ref_model") && job.reference != Reference::copy) {
     train.fail("ref_model", "ms-swift takes it only for DPO and KTO with tuner_type: full");
   }
