@@ -4,6 +4,7 @@
 
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
+#include "simulator/tensors/autograd.hpp"
 #include "simulator/tensors/loop.hpp"
 #include "simulator/tensors/runtime.hpp"
 
@@ -23,7 +24,11 @@ Tensor selective_log_softmax(const Tensor& logits) {
     const Tensor of_row = is_wide ? logsumexp(row) : gather(log_probabilities);
     total = total ? add({total, of_row}) : of_row;
   }
-  return total;
+  // Each caller then zeroes the prompts' scores through a mask, which autograd saves.
+  const Tensor mask = empty("eq", {logits.size(0), logits.size(1)}, DType::boolean);
+  const Tensor masked = total.detach();
+  on_backward(masked, {total}, {mask}, [](const Node&, const Tensor& grad) { return Gradients{grad}; });
+  return masked;
 }
 
 void measure_entropy(const Tensor& logits, Count rows_at_once) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 
 #include "simulator/losses/head.hpp"
 #include "simulator/operators/views.hpp"
@@ -350,9 +351,16 @@ void TunedModel::cast_trainable(DType dtype) const {
 std::vector<Parameters> TunedModel::optimizer_groups() const {
   if (job_.deepspeed() && job_.deepspeed()->names_optimizer) return {trainable_};
   const std::vector<std::string> apart =
-      job_.lora.has_own_rates ? std::vector<std::string>{"lora_B"} : std::vector<std::string>{"bias", "norm"};
+      job_.lora.has_own_rates ? std::vector<std::string>{"lora_B"} : std::vector<std::string>{"bias", "norm."};
+  // transformers' trainer.py, get_decay_parameter_names, also spares each LayerNorm, whatever its name.
+  std::set<ModuleId> layer_norms;
+  for (const Norm* norm : job_.lora.has_own_rates ? std::vector<Norm*>() : model_.all<Norm>()) {
+    if (norm->own_parameters().size() == 2) layer_norms.insert(norm->id());
+  }
   std::vector<Parameters> groups(2);
-  for (Parameter* parameter : trainable_) groups[mentions_any(parameter->name, apart) ? 1 : 0].push_back(parameter);
+  for (Parameter* parameter : trainable_) {
+    groups[mentions_any(parameter->name, apart) || layer_norms.contains(parameter->owner) ? 1 : 0].push_back(parameter);
+  }
   std::erase(groups, Parameters());
   return groups;
 }
