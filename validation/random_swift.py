@@ -175,12 +175,12 @@ def draw_swift_job(seed: int, number: int) -> Case:
         train.pop("quant_method", None)
     if "fsdp" in train and is_newest and ("full" not in train.values() or "vision_config" in config):
         train.pop("use_liger_kernel", None)  # Its loss would find the head still sharded.
-    if objective == "dpo" and case["devices"] > 1 and train.pop("packing", None):
-        train["padding_free"] = True  # With packing its metrics are pickled, which a hollow tensor cannot be.
     if not train.keys().isdisjoint(OWN_LOSSES) and "split_dataset_ratio" in train:
         train.pop("use_liger_kernel", None)  # It would be told to skip the logits, and get no labels.
     # Without DeepSpeed, the newest release shows Qwen3-VL's tower no blank picture, and DDP stops if that trains.
-    trains_tower = train.get("freeze_vit") is False or train.get("freeze_aligner") is False or "lora_llm" in train.values()
+    trains_tower = (
+        train.get("freeze_vit") is False or train.get("freeze_aligner") is False or "lora_llm" in train.values()
+    )
     needs_picture = is_newest and config["model_type"].startswith("qwen3_vl") and trains_tower and case["devices"] > 1
     if "vision_config" in config and (draw.random() < 0.75 or needs_picture):
         case["image"] = 2 * config["vision_config"]["patch_size"] * draw.randint(8, 22)

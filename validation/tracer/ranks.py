@@ -31,6 +31,10 @@ def join_job_of(devices: int) -> None:
         """The fake group, unlike NCCL, minds the shapes."""
         return gather(output_tensor.view(-1), input_tensor.view(-1), *args, **kwargs)
 
+    def gather_objects(objects: list[object], own: object, *args: object, **kwargs: object) -> None:
+        """A hollow tensor cannot be pickled."""
+        objects[:] = [own] * len(objects)
+
     def construct_with_hook(self: Any, *args: object, **kwargs: object) -> None:
         construct(self, *args, **kwargs)
         del reduce_in_place.__annotations__  # DDP checks any annotations against its own
@@ -39,6 +43,7 @@ def join_job_of(devices: int) -> None:
     by_node = _init_utils._init_intra_and_inter_node_groups  # it counts the devices that it can see
     _init_utils._init_intra_and_inter_node_groups = lambda group, seen: by_node(group, min(devices, RANKS_PER_NODE))
     dist.all_gather_into_tensor = gather_flat
+    dist.all_gather_object = gather_objects
     torch.nn.parallel.DistributedDataParallel.__init__ = construct_with_hook
 
 

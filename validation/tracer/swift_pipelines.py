@@ -22,7 +22,10 @@ VARIABLES = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "USE_HF": "1", "
 # ms-swift would otherwise ask ModelScope about the model.
 PRIVATE = {"check_model": False, "report_to": "none", "add_version": False}
 PROMPT_TOKENS = 2
-MODEL_TYPES = {"qwen3_vl_moe": "qwen3_moe_vl", "glm4": "glm4_0414"}  # Those of release 3 that differ from transformers' names.
+MODEL_TYPES = {
+    "qwen3_vl_moe": "qwen3_moe_vl",
+    "glm4": "glm4_0414",
+}  # Those of release 3 that differ from transformers' names.
 
 
 def is_release_4() -> bool:
