@@ -324,7 +324,8 @@ void TunedModel::load_adapters() const {
     if (layer->adapter) layer->adapter->initialize();
   }
   if (!quantized_.empty()) {  // The adapters of quantized layers may be in fp32 from the start, unlike the embedding's.
-    std::ranges::stable_partition(added, [](const Parameter* p) { return !mentions_any(p->name, {"lora_embedding"}); });
+    std::stable_partition(added.begin(), added.end(),
+                          [](const Parameter* p) { return !mentions_any(p->name, {"lora_embedding"}); });
   }
   for (const Parameter* parameter : added) {
     if (job_.recipe.widens_adapters && !is_copy_of_module(*parameter)) give_data(*parameter, DType::fp32);

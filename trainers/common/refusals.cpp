@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "model_specs/job/adapted_parameters.hpp"
-
 #include "trainers/common/fsdp.hpp"
 
 namespace memplan {

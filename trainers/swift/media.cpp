@@ -65,7 +65,8 @@ Media read_media(const Sources& sources) {
   if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: " + model.name + " takes no video");
   Media media = media_of(request, read_picture_limits(sources), tower, sources.tokens.has_value());
   // template/base.py, _get_inputs_embeds_hf, shows the tower a black picture where a batch has none, and
-  // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so for Qwen3-VL under DeepSpeed, and in a few releases always.
+  // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so for Qwen3-VL under DeepSpeed, and in a few releases
+  // always.
   const Release release(sources.stack);
   const bool is_patched = sources.deepspeed || (release.since({3, 10, 3}) && !release.since({4}));
   if (is_embedded_ahead(model) || (!tower.has_fixed_size() && is_patched)) {
