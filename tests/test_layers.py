@@ -44,6 +44,7 @@ HOMONYMS = {
     "simulator/models/module.cpp": {"modules_to_save"},  # PEFT's module
     "simulator/models/module.hpp": {"modules_to_save"},
     "simulator/strategies/lora.cpp": {"lora_dropout"},
+    "simulator/strategies/lora_kernels.cpp": {"lora_dropout"},
     "simulator/strategies/tuned_model.cpp": {"modules_to_save"},
     "simulator/strategies/tuning.cpp": {"modules_to_save"},
     "simulator/strategies/zero/sharded_optimizer.cpp": {"optimizer"},  # a tensor's label
