@@ -141,8 +141,9 @@ Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
   WeightInUse gate_up = in_use(Weight::gate_up);
   if (!modules_.empty() && spec_.router == Router::fp32_linear) return run_on_slices(rows, scores);
   if (modules_.empty() && is_older() && !runtime().training) return run_all_on_all(rows, gate_up.get(), down.get());
-  if (modules_.empty() && model_.liger.mlp && !is_older())
+  if (modules_.empty() && model_.liger.mlp && !is_older()) {
     return liger_experts(rows, gate_up.get(), down.get(), scores);
+  }
   // To choose a kernel, 5.27 reads the first weight, and without gradients the second too (integrations/moe.py,
   // get_best_experts_implementation). 5.26, which needs no more than that, is taken to do the same.
   if (runtime().behaviour.experts_weigh_in_chunks && !needs_grad({rows, gate_up.get()})) down.get();
