@@ -91,8 +91,9 @@ void read_checkpointing(const Sources& sources, Job& job) {
   job.activation_offload = activation_offload_of_trl(pinned_trl(sources));
   job.activation_offload->compacts_broadcasts = since(sources, {0, 18});  // _patch_trl_offload_compute_stream_clone
   // Its get_lora_act_offloading_ctx_manager notes no weights. TRL's trainers bring a manager of their own, which does.
-  if (job.tuning == Tuning::lora && is_language_modelling(job.objective))
+  if (job.tuning == Tuning::lora && is_language_modelling(job.objective)) {
     job.activation_offload->spares_weights = false;
+  }
   if (job.tuning != Tuning::full) return;
   job.checkpointing = Checkpointing::non_reentrant;
   for (NamedChoice& choice : job.choices) choice.sees_wrappers = true;
