@@ -29,6 +29,8 @@ def options_for(case: Case) -> list[str]:
         options += ["--nodes", str(case["nodes"])]
     if case.get("image"):
         options += ["--image-size", str(case["image"])]
+    if case.get("audio"):
+        options += ["--audio-seconds", str(case["audio"])]
     if "device_gib" in case:
         options += ["--device-memory", str(case["device_gib"])]
     return options + [f"--env={name}={value}" for name, value in case.get("env", {}).items()]

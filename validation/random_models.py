@@ -4,6 +4,7 @@ import random
 from typing import Any
 
 from validation.cases import catalog
+from validation.cut_down import EXPERT_COUNTS, cut_down, decoder_of
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3"]
 FAMILIES_SINCE = {
@@ -15,11 +16,10 @@ FAMILIES_SINCE = {
         *["glm4_moe", "deepseek_v2", "deepseek_v3", "smollm3"],
     ],
 }
-EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def has_experts(config: dict[str, Any]) -> bool:
-    return any(key in config.get("text_config", config) for key in EXPERT_COUNTS)
+    return any(decoder_of(config).get(key) for key in EXPERT_COUNTS)
 
 
 def families_of(stack: str) -> list[str]:
@@ -61,16 +61,7 @@ def draw_dense_dimensions(draw: random.Random, config: dict[str, Any]) -> dict[s
 def draw_dimensions(draw: random.Random, config: dict[str, Any]) -> dict[str, Any]:
     if config["model_type"] in DENSE:
         return draw_dense_dimensions(draw, config)
-    decoder = config.get("text_config", config)
-    changes = {"num_hidden_layers": draw.randint(4, 7)}
-    changes |= {key: draw.choice([16, 32]) for key in EXPERT_COUNTS if decoder.get(key, 0) > 32}
-    dimensions: dict[str, Any] = {"text_config": changes} if "text_config" in config else dict(changes)
-    if tower := config.get("vision_config"):
-        blocks = {key: [1] for key in ("deepstack_visual_indexes", "fullatt_block_indexes") if tower.get(key)}
-        dimensions["vision_config"] = {"depth": draw.randint(2, 6)} | blocks
-    if "quantization_config" in config:
-        dimensions["quantization_config"] = None
-    return dimensions
+    return cut_down(config, layers=draw.randint(4, 7), experts=draw.choice([16, 32]), blocks=draw.randint(2, 6))
 
 
 def draw_model(draw: random.Random, stack: str) -> tuple[str, dict[str, Any]]:

@@ -11,32 +11,39 @@
 namespace memplan {
 
 // All but `layer` are RMS norms, and differ in which steps run in fp32.
-enum class NormKind { rms, fp32_throughout, fp32_weighting, fp32_variance, layer };
+enum class NormKind { rms, fp32_throughout, fp32_weighting, fp32_variance, unweighted, layer };
 
 enum class Activation { one_kernel, quick_gelu };  // SiLU and GELU make the same tensors
 
 enum class Projections { separate, sliced, split };  // how the query, key and value are cut from a joint projection
 
 enum class EmbeddingScaling { none, in_decoder, in_embedding };
-enum class LossKind { standard, unwidened, z_loss, widened_for_a_moment, masked, chunked };
+enum class LossKind { standard, unwidened, z_loss, widened, widened_for_a_moment, masked, masked_unwidened, chunked };
+enum class QkNorm { none, of_each_head, of_all_heads, after_rotation };  // The last has no weights.
+enum class QueryScaling { none, in_own_dtype, in_fp32 };                 // by the token's position
+// Of eager attention. The last first subtracts each row's largest score.
+enum class SoftmaxKind { in_fp32, plain, shifted };
 
 struct Rotary {
-  enum class Kind { halves, partial, in_fp32, complex, reordered, alibi };
+  enum class Kind { halves, partial, in_fp32, fp32_tables, complex, reordered, alibi };
   Kind kind = Kind::halves;
   Count dim = 0;
   Count axes = 1;              // 3 where positions have a time, a height and a width
   bool copies_tables = false;  // in each layer
   bool differs_by_layer_kind = false;
+  Count dim_of_full_layers = 0;  // where it is not `dim`
 };
 
 struct ExpertsSpec {
-  enum class Router { softmax, fp32_linear, fp32_sigmoid, biased };
+  // `scaled` is Gemma 4's, whose experts stand beside the MLP. `dense` is Llama 4's, which gives every expert all tokens.
+  enum class Router { softmax, sigmoid, fp32_linear, fp32_sigmoid, biased, scaled, dense };
   Count count = 0;
   Count per_token = 0;
   Count width = 0;
   Count shared_width = 0;
 
   Router router = Router::softmax;
+  bool is_gated = true;  // Otherwise an expert is two layers around a squared ReLU.
   bool gates_shared = false;
   bool comes_before_router = false;  // among the block's parameters
   bool has_balancing_loss = false;   // config.json turns it on
@@ -47,10 +54,28 @@ struct ExpertsSpec {
   bool operator==(const ExpertsSpec&) const = default;
 };
 
+// Sparse attention: it scores every pair of tokens, and each token attends only to the best.
+struct IndexerSpec {
+  Count heads = 0;
+  Count head_dim = 0;
+  Count kept = 0;
+
+  bool operator==(const IndexerSpec&) const = default;
+};
+
+// Gemma 4's attention saves on keys and values in two ways.
+struct KeySharing {
+  bool keys_are_values = false;
+  bool borrows = false;  // those of the last layer of its kind that has its own
+
+  bool operator==(const KeySharing&) const = default;
+};
+
 struct LatentSpec {
   Count query_rank = 0;  // 0 for a plain projection
   Count kv_rank = 0;
   Count value_dim = 0;
+  std::optional<IndexerSpec> indexer;
 
   bool operator==(const LatentSpec&) const = default;
 };
@@ -59,13 +84,17 @@ struct AttentionSpec {
   Count heads = 0;
   Count kv_heads = 0;
   Count head_dim = 0;
+  Count value_dim = 0;  // where it is not `head_dim`; such values are also scaled
   Count window = 0;  // if it slides
   Projections projections = Projections::separate;
   std::optional<LatentSpec> latent;  // The keys and values then come from one narrow projection.
+  std::optional<KeySharing> sharing;
+  QkNorm qk_norm = QkNorm::none;
+  QueryScaling query_scaling = QueryScaling::none;
+  SoftmaxKind softmax = SoftmaxKind::in_fp32;
   bool rotates = true;
   bool has_qkv_bias = false;
   bool has_output_bias = false;
-  bool has_qk_norm = false;
   bool has_sinks = false;
   bool gates_output = false;
   bool caps_scores = false;
@@ -78,6 +107,7 @@ struct AttentionSpec {
 struct MlpSpec {
   Count width = 0;
   bool has_bias = false;
+  bool is_gated = true;  // Otherwise it is two layers around a squared ReLU.
 
   bool operator==(const MlpSpec&) const = default;
 };
@@ -93,8 +123,24 @@ struct DeltaRuleSpec {
   bool operator==(const DeltaRuleSpec&) const = default;
 };
 
-using MixerSpec = std::variant<AttentionSpec, DeltaRuleSpec>;
-using FeedForwardSpec = std::variant<MlpSpec, ExpertsSpec>;
+// Mamba 2's state-space layer.
+struct MambaSpec {
+  Count heads = 0;
+  Count head_dim = 0;
+  Count groups = 0;
+  Count state = 0;
+  Count kernel = 0;
+  Count chunk = 0;
+  bool has_convolution_bias = true;
+
+  bool operator==(const MambaSpec&) const = default;
+};
+
+// In place of the half that a layer lacks.
+using Absent = std::monostate;
+
+using MixerSpec = std::variant<AttentionSpec, DeltaRuleSpec, MambaSpec, Absent>;
+using FeedForwardSpec = std::variant<MlpSpec, ExpertsSpec, Absent>;
 
 // A decoder layer: a token mixer and then a feed-forward block, each behind a norm and around a residual connection.
 struct LayerSpec {
@@ -102,14 +148,19 @@ struct LayerSpec {
   MixerSpec mixer;
   FeedForwardSpec feed_forward;
   double residual_dropout = 0;
+  bool scales_updates = false;  // before each is added to the residual
+  bool scales_output = false;   // in place
 
   const AttentionSpec* attention() const { return std::get_if<AttentionSpec>(&mixer); }
   const ExpertsSpec* experts() const { return std::get_if<ExpertsSpec>(&feed_forward); }
+  bool borrows_keys() const { return attention() != nullptr && attention()->sharing.value_or(KeySharing()).borrows; }
   Count window() const { return attention() != nullptr ? attention()->window : 0; }
 
   // Within one model, layers that have the same kind of mixer have the same mixer.
-  using MixerKind = std::tuple<std::size_t, bool, bool>;
-  MixerKind mixer_kind() const { return {mixer.index(), window() > 0, attention() != nullptr && attention()->rotates}; }
+  using MixerKind = std::tuple<std::size_t, bool, bool, bool>;
+  MixerKind mixer_kind() const {
+    return {mixer.index(), window() > 0, attention() != nullptr && attention()->rotates, borrows_keys()};
+  }
 };
 
 // The attention masks, which the model makes once for all its layers.
@@ -121,54 +172,22 @@ struct MaskSpec {
   bool is_always_made = false;  // SDPA's causal shortcut is then never taken.
 };
 
+// Gemma 4's small models look each token up in a second table, which has a part for every layer.
+struct LayerEmbeddingSpec {
+  Count vocabulary = 0;
+  Count width = 0;  // of one layer's part; 0 if there is no such table
+};
+
 // What lies between the last hidden states and the model's own loss.
 struct HeadSpec {
   bool ties_embeddings = false;
   bool normalizes_weight = false;
   bool caps_logits = false;
+  bool scales_logits = false;
+  bool widens_logits = false;
   Count labels = 0;  // If set, it classifies sequences, and has so many outputs in place of the vocabulary.
   LossKind loss = LossKind::standard;
   Count further_tokens = 0;  // that multi-token prediction trains for, under Megatron
-};
-
-struct VisionSpec {
-  struct Names {
-    const char* tower = "visual";
-    const char* patch_embedding = "patch_embed";
-    const char* convolution = "proj";
-    const char* positions = "pos_embed";
-    const char* blocks = "blocks";
-    const char* first_norm = "norm1";
-    const char* second_norm = "norm2";
-    const char* attention = "attn";
-    const char* mlp_layers = "fc";  // followed by 1 and 2
-    const char* merger_norm = "ln_q";
-    const char* merger_layers = "";
-  };
-
-  Names names;
-  NormKind norm = NormKind::layer;
-  Activation activation = Activation::one_kernel;
-  bool has_gated_mlp = false;
-  bool has_patch_bias = false;
-  bool has_input_hook = true;        // `enable_input_require_grads` finds its patch embedding.
-  bool returns_last_hidden = false;  // The model then holds the tower's outputs to the end of its forward pass.
-  Count depth = 0;
-  Count width = 0;
-  Count inner_width = 0;
-  Count heads = 0;
-  Count channels = 0;
-  Count patch = 0;       // side, in pixels
-  Count frames = 1;      // in a patch
-  Count merge = 0;       // side of a token, in patches
-  Count positions = 0;   // learned embeddings
-  Count window = 0;      // side, in patches
-  Count fixed_side = 0;  // in patches, if every image is resized to it
-  std::vector<Count> full_attention_blocks;
-  std::vector<Count> deepstack_blocks;
-
-  // Such a tower takes each picture as a row of its own. Others lay the patches of all pictures end to end.
-  bool has_fixed_size() const { return fixed_side > 0; }
 };
 
 // What Liger replaces in a family.
@@ -218,6 +237,7 @@ struct ModelShare {
 
 // As users write them to say what trains.
 struct ModuleNames {
+  const char* composite = "model";  // around the decoder and the towers, if there are any
   const char* decoder = "model";
   const char* embedding = "embed_tokens";
   const char* layers = "layers";
@@ -228,6 +248,7 @@ struct ModuleNames {
   const char* second_norm = "post_attention_layernorm";
   const char* attention_output_norm = nullptr;
   const char* mlp_output_norm = nullptr;
+  const char* mlp = "mlp";
   const char* gate_up = nullptr;  // where they are one projection
   const char* gate = "gate_proj";
   const char* up = "up_proj";

@@ -23,7 +23,8 @@ std::string catalog_key(const std::string& name) {
   const auto is_digit = [](unsigned char letter) { return std::isdigit(letter) != 0; };
   std::string key;
   for (const std::string& word : split(words, ' ')) {
-    if (word.empty() || std::ranges::count(kVariants, word) > 0) continue;
+    const bool names_form = word == "hf" && key.starts_with("internvl");  // Without it, that model has its own code.
+    if (word.empty() || (std::ranges::count(kVariants, word) > 0 && !names_form)) continue;
     if (!key.empty() && is_digit(key.back()) && is_digit(word.front())) key += '.';
     key += word;
   }

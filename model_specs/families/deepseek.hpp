@@ -10,4 +10,8 @@ namespace memplan {
 void add_deepseek_experts(const Fields& config, ExpertsSpec::Router router, const char* experts_class,
                           ModelSpec& model);
 
+ExpertsSpec read_deepseek_experts(const Fields& config, ExpertsSpec::Router router);
+
+ModelSpec with_latent_attention(const Fields& config, Rotary::Kind rotary);
+
 }  // namespace memplan

@@ -7,6 +7,7 @@
 
 #include "model_specs/families/blocks.hpp"
 #include "model_specs/versions/version.hpp"
+#include "model_specs/families/towers.hpp"
 
 namespace memplan {
 
@@ -32,6 +33,12 @@ struct VersionLimits {
   Version keeps_last_logits_since{4, 45};
   // The loop in `*Experts.forward` takes a view of each expert's weights, and no longer a copy.
   Version views_stacked_experts_since{};
+  // `*ForConditionalGeneration.forward` calls the shared loss function, and no longer picks out the real tokens.
+  Version shares_loss_since{};
+  // `supports_gradient_checkpointing` is true.
+  Version checkpoints_since{};
+  // `*RMSNorm.forward` applies its weight before it narrows the result.
+  Version weighs_norms_in_fp32_since{};
   // Unlike those above, this one takes something away: the model can no longer be loaded with SDPA.
   Version refuses_sdpa_since = kNever;
 
@@ -71,6 +78,12 @@ struct Family {
   std::vector<std::pair<const char*, const char*>> own_keys;  // each with Llama's name for it
   VersionLimits versions;
   Ecosystem ecosystem;
+  // Reads the parts beside the decoder and the vision tower.
+  void (*read_rest)(const Fields& top, ModelSpec& model) = nullptr;
+  const char* root_key = nullptr;           // the section of config.json that is the model, if the whole is not
+  const char* decoder_key = "text_config";  // the decoder's section in that
+  // The families that its decoder may be of, the usual one first. `read` is then null.
+  std::vector<std::string_view> decoders;
   bool casts_itself = false;              // Its own code takes the job's dtype, whatever the checkpoint has.
   bool passes_3d_positions = false;       // FlashAttention-2 gets position ids with a time, a height and a width.
   bool flash_takes_padded_cache = false;  // Others refuse right padding under FlashAttention-2 while they cache.

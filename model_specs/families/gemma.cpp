@@ -64,7 +64,7 @@ ModelSpec gemma2(const Fields& config) {
 
 ModelSpec gemma3_text(const Fields& config) {
   AttentionSpec attention = read_attention(config);
-  attention.has_qk_norm = true;
+  attention.qk_norm = QkNorm::of_each_head;
   ModelSpec model = with_windows(config, attention);
   model.rotary.differs_by_layer_kind = true;
   model.scaling = EmbeddingScaling::in_embedding;
@@ -82,15 +82,10 @@ ModelSpec gemma3(const Fields& config) {
 VisionSpec siglip(const Fields& top) {
   const Fields config = top.section("vision_config");
   if (config.flag("vision_use_head", true)) config.fail("vision_use_head", "a pooling head is not modelled");
-  VisionSpec tower{.names = {.tower = "vision_tower",
-                             .patch_embedding = "embeddings",
-                             .convolution = "patch_embedding",
-                             .positions = "position_embedding",
-                             .blocks = "encoder.layers",
-                             .first_norm = "layer_norm1",
-                             .second_norm = "layer_norm2",
-                             .attention = "self_attn"},
-                   .has_patch_bias = true,
+  VisionSpec tower{.kind = VisionSpec::Kind::siglip,
+ .names = {.tower = "vision_tower", .blocks = "encoder.layers", .first_norm = "layer_norm1", .second_norm = "layer_norm2",
+ .attention = "self_attn", .projections = {"q_proj", "k_proj", "v_proj", "out_proj"}},
+ .has_patch_bias = true,
                    .depth = config.count("num_hidden_layers", 12, kLayers),
                    .width = config.required_count("hidden_size", kWidth),
                    .inner_width = config.required_count("intermediate_size", kWidth),
@@ -101,6 +96,12 @@ VisionSpec siglip(const Fields& top) {
   tower.positions = tower.fixed_side * tower.fixed_side;
   tower.merge = tower.fixed_side / std::lround(std::sqrt(top.count("mm_tokens_per_image", 256, {1, tower.positions})));
   return tower;
+}
+
+VersionLimits with_own_loss_until(Version first_without) {
+  VersionLimits limits = kVersions;
+  limits.shares_loss_since = first_without;
+  return limits;
 }
 
 VersionLimits without_sdpa_since(Version first) {
@@ -138,7 +139,7 @@ std::vector<Family> gemma_families() {
            .read = gemma3,
            .read_tower = siglip,
            .defaults = kGemma3Defaults,
-           .versions = kVersions,
+           .versions = with_own_loss_until({5, 17}),
            .ecosystem = {.liger = kLiger}}};
 }
 

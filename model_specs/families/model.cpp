@@ -19,6 +19,7 @@ bool ModelSpec::offers(Attention kernel) const { return std::ranges::count(atten
 
 const AttentionSpec* ModelSpec::attention() const { return first<AttentionSpec>(layers, &LayerSpec::mixer); }
 const DeltaRuleSpec* ModelSpec::delta_rule() const { return first<DeltaRuleSpec>(layers, &LayerSpec::mixer); }
+const MambaSpec* ModelSpec::mamba() const { return first<MambaSpec>(layers, &LayerSpec::mixer); }
 const MlpSpec* ModelSpec::mlp() const { return first<MlpSpec>(layers, &LayerSpec::feed_forward); }
 const ExpertsSpec* ModelSpec::experts() const { return first<ExpertsSpec>(layers, &LayerSpec::feed_forward); }
 

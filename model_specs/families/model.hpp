@@ -9,6 +9,8 @@
 #include "model_specs/families/dtype.hpp"
 #include "model_specs/families/family.hpp"
 #include "model_specs/families/quantization.hpp"
+#include "model_specs/families/towers.hpp"
+#include "model_specs/versions/version.hpp"
 
 namespace memplan {
 
@@ -27,6 +29,7 @@ struct ModelSpec {
   std::string name;
   std::string source;  // the config.json that was read, or `catalog`
   const Family* family = nullptr;
+  Version first_release{};  // of transformers that has the family, and its decoder's
   DType dtype = DType::bf16;  // that the weights are loaded as
   Quantization quantization;
   ModuleNames names;
@@ -41,6 +44,9 @@ struct ModelSpec {
   Count context_length = 0;
 
   std::optional<VisionSpec> vision;
+  std::optional<AudioSpec> audio;
+  std::vector<IdleWeights> idle_weights;
+  LayerEmbeddingSpec layer_embeddings;
   EmbeddingScaling scaling = EmbeddingScaling::none;
   Rotary rotary;
   MaskSpec masks;
@@ -60,10 +66,12 @@ struct ModelSpec {
   // The first block of each kind; null if no layer has one.
   const AttentionSpec* attention() const;
   const DeltaRuleSpec* delta_rule() const;
+  const MambaSpec* mamba() const;
   const MlpSpec* mlp() const;
   const ExpertsSpec* experts() const;
   // Whether all of a layer's experts are in one tensor. `by_default` is what the release of transformers does.
   bool stacks_experts(bool by_default) const;
+  bool has_sparse_attention() const { return has_latent_attention() && attention()->latent.value().indexer; }
   bool has_latent_attention() const { return attention() != nullptr && attention()->latent; }
 };
 

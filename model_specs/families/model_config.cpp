@@ -34,16 +34,23 @@ DeclaredCode read_declared_code(const Fields& top, const Fields& decoder) {
 }
 
 // The decoder's settings under Llama's names: the family's defaults, the top level, and then any `text_config`.
-Document decoder_config(const Document& document, const Family& family) {
+Document decoder_config(const Document& document, const Family& family, const char* decoder_key) {
   Document config = Document::parse_json(family.defaults, document.source());
   config.update(document);
-  config.update(Fields(document).section_as_document("text_config"));
+  config.update(Fields(document).section_as_document(decoder_key));
   for (const auto& [key, usual] : family.own_keys) {
     if (!Fields(config).has(key)) continue;
     config.erase(usual);
     config.rename(key, usual);
   }
   return config;
+}
+
+const Family& family_of_decoder(const Fields& top, const Family& family) {
+  if (family.decoders.empty()) return family;
+  const std::string type =
+      top.section(family.decoder_key).choice("model_type", {family.decoders.begin(), family.decoders.end()});
+  return *std::ranges::find(families(), type, &Family::type);
 }
 
 DType read_dtype(const Fields& top, const Fields& decoder, const Family& family, Warnings& warnings) {
@@ -72,20 +79,24 @@ void check_heads(const Fields& config, const AttentionSpec& attention) {
 ModelSpec read_model(const Document& document, const std::string& assumed_family, Warnings& warnings) {
   const Fields top(document);
   const Family& family = family_of(top, assumed_family, warnings);
-  const Document decoder = decoder_config(document, family);
+  const Document root = family.root_key != nullptr ? top.section_as_document(family.root_key) : document;
+  const Family& inner = family_of_decoder(top, family);
+  const Document decoder = decoder_config(root, inner, family.decoder_key);
   const Fields config(decoder);
-  ModelSpec model = family.read(config);
+  ModelSpec model = inner.read(config);
+  model.first_release = std::max(family.first_release, inner.first_release);
   model.source = document.source();
   model.family = &family;
   model.dtype = read_dtype(top, config, family, warnings);
   model.quantization = read_checkpoint_quantization(top);
   model.declared = read_declared_code(top, config);
   if (family.read_tower != nullptr) {
-    const VisionSpec& tower = model.vision.emplace(family.read_tower(top));
+    const VisionSpec& tower = model.vision.emplace(family.read_tower(Fields(root)));
     if (tower.width % (2 * tower.heads) != 0) top.fail("vision_config", "the heads must divide the width evenly");
     model.names.decoder = "language_model";
     model.head.ties_embeddings = top.flag("tie_word_embeddings", model.head.ties_embeddings);
   }
+  if (family.read_rest != nullptr) family.read_rest(top, model);
   for (const LayerSpec& layer : model.layers) {
     if (const AttentionSpec* attention = layer.attention()) check_heads(config, *attention);
   }

@@ -46,13 +46,6 @@ ModelSpec qwen2_moe(const Fields& config) {
   return model;
 }
 
-ModelSpec qwen2_vl(const Fields& config) {
-  ModelSpec model = qwen2(config);
-  model.rotary.axes = 3;
-  model.rotary.copies_tables = true;
-  return model;
-}
-
 VisionSpec qwen2_tower(const Fields& top) {
   const Fields config = top.section("vision_config");
   const Count width = config.count("embed_dim", 1280, kWidth);
@@ -61,20 +54,6 @@ VisionSpec qwen2_tower(const Fields& top) {
                           .width = width,
                           .inner_width = width * config.count("mlp_ratio", 4, {1, 16}),
                           .patch = config.count("patch_size", 14, kPatch)},
-                         32);
-}
-
-VisionSpec qwen2_5_tower(const Fields& top) {
-  const Fields config = top.section("vision_config");
-  const Count patch = config.count("patch_size", 14, kPatch);
-  return read_qwen_tower(top,
-                         {.norm = NormKind::rms,
-                          .has_gated_mlp = true,
-                          .width = config.required_count("hidden_size", kWidth),
-                          .inner_width = config.required_count("intermediate_size", kWidth),
-                          .patch = patch,
-                          .window = config.count("window_size", 112, {patch, 4096}) / patch,
-                          .full_attention_blocks = read_block_indices(config, "fullatt_block_indexes", "7,15,23,31")},
                          32);
 }
 
@@ -111,6 +90,27 @@ VisionSpec read_qwen_tower(const Fields& top, VisionSpec tower, Count usual_dept
   tower.frames = config.count("temporal_patch_size", 2, {1, 16});
   tower.merge = config.count("spatial_merge_size", 2, {1, 8});
   return tower;
+}
+
+ModelSpec qwen2_vl(const Fields& config) {
+  ModelSpec model = qwen2(config);
+  model.rotary.axes = 3;
+  model.rotary.copies_tables = true;
+  return model;
+}
+
+VisionSpec qwen2_5_tower(const Fields& top) {
+  const Fields config = top.section("vision_config");
+  const Count patch = config.count("patch_size", 14, kPatch);
+  return read_qwen_tower(top,
+                         {.norm = NormKind::rms,
+                          .has_gated_mlp = true,
+                          .width = config.required_count("hidden_size", kWidth),
+                          .inner_width = config.required_count("intermediate_size", kWidth),
+                          .patch = patch,
+                          .window = config.count("window_size", 112, {patch, 4096}) / patch,
+                          .full_attention_blocks = read_block_indices(config, "fullatt_block_indexes", "7,15,23,31")},
+                         32);
 }
 
 std::vector<Family> qwen2_families() {

@@ -14,4 +14,8 @@ void add_qwen_experts(const Fields& config, const char* experts_class, ModelSpec
 // Completes a tower whose widths and patch size are known.
 VisionSpec read_qwen_tower(const Fields& top, VisionSpec tower, Count usual_depth);
 
+// Qwen2.5-VL's two parts.
+ModelSpec qwen2_vl(const Fields& config);
+VisionSpec qwen2_5_tower(const Fields& top);
+
 }  // namespace memplan

@@ -23,7 +23,7 @@ constexpr FusedKernels kAscendWithExperts{.norms = true, .rotary = true, .swiglu
 
 ModelSpec qwen3(const Fields& config) {
   AttentionSpec attention = read_attention(config);
-  attention.has_qk_norm = true;
+  attention.qk_norm = QkNorm::of_each_head;
   return read_qwen_decoder(config, attention);
 }
 

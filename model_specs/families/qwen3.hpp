@@ -2,6 +2,7 @@
 
 #include "model_specs/families/blocks.hpp"
 #include "support/fields.hpp"
+#include "model_specs/families/towers.hpp"
 
 namespace memplan {
 

@@ -26,7 +26,8 @@ DeltaRuleSpec read_delta_rule(const Fields& config) {
 
 ModelSpec hybrid(const Fields& config, bool joins_projections) {
   AttentionSpec attention = read_attention(config);
-  attention.has_qk_norm = attention.gates_output = attention.has_own_cache = true;
+  attention.qk_norm = QkNorm::of_each_head;
+  attention.gates_output = attention.has_own_cache = true;
   DeltaRuleSpec rule = read_delta_rule(config);
   rule.joins_projections = joins_projections;
 

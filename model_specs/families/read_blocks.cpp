@@ -9,13 +9,13 @@ namespace {
 
 constexpr Range kExperts{1, 4096};
 
+}  // namespace
+
 Count read_rope_dim(const Fields& config, Count head_dim) {
   const Fields rope = config.section("rope_parameters");
   const double share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1, 0, 1), 0, 1);
   return std::max<Count>(2, round_down(static_cast<Count>(static_cast<double>(head_dim) * share), 2));
 }
-
-}  // namespace
 
 AttentionSpec read_attention(const Fields& config) {
   const Count hidden_size = config.required_count("hidden_size", kWidth);
@@ -85,6 +85,23 @@ void add_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& mo
   for (Count i = config.count("first_k_dense_replace", 0, {0, kLayers.most}); i < model.depth(); ++i) {
     model.layers[i].feed_forward = experts;
   }
+}
+
+void add_listed_experts(const Fields& config, const ExpertsSpec& experts, Count dense, ModelSpec& model) {
+  const std::vector<std::string> types = config.list("mlp_layer_types");
+  if (!types.empty() && std::ssize(types) != model.depth()) config.fail("mlp_layer_types", "name a type for each layer");
+  for (Count i = 0; i < model.depth(); ++i) {
+    if (types.empty() ? i >= dense : types[i] == "sparse") model.layers[i].feed_forward = experts;
+  }
+}
+
+std::vector<bool> read_rotating_layers(const Fields& config, Count layers) {
+  const std::vector<Count> listed = read_block_indices(config, "no_rope_layers", "");
+  if (!listed.empty() && std::ssize(listed) < layers) config.fail("no_rope_layers", "write a 0 or a 1 for each layer");
+  const Count period = config.count("no_rope_layer_interval", 4, kLayers);
+  std::vector<bool> rotates(layers);
+  for (Count i = 0; i < layers; ++i) rotates[i] = listed.empty() ? (i + 1) % period != 0 : listed[i] != 0;
+  return rotates;
 }
 
 std::vector<Count> read_block_indices(const Fields& config, const char* key, const char* fallback) {

@@ -18,6 +18,7 @@ inline constexpr Range kVocabulary{1, 1 << 21};
 inline constexpr Range kPositions{1, 1 << 24};
 inline constexpr Range kPatch{1, 256};
 
+Count read_rope_dim(const Fields& config, Count head_dim);
 AttentionSpec read_attention(const Fields& config);
 MlpSpec read_mlp(const Fields& config, bool has_bias = false);
 // The family names the two keys, and sets the router.
@@ -34,6 +35,12 @@ std::vector<bool> read_layer_types(const Fields& config, const std::string& othe
 void slide_layers(ModelSpec& model, const std::vector<bool>& slides, Count window);
 // Gives all layers past `first_k_dense_replace` these experts in place of their MLP.
 void add_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& model);
+
+// The same where `mlp_layer_types` says which layers have them. Without it, all but the first `dense` do.
+void add_listed_experts(const Fields& config, const ExpertsSpec& experts, Count dense, ModelSpec& model);
+
+// Despite its name, `no_rope_layers` has a 1 for each layer that does rotate.
+std::vector<bool> read_rotating_layers(const Fields& config, Count layers);
 
 std::vector<Count> read_block_indices(const Fields& config, const char* key, const char* fallback);
 

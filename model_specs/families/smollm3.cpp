@@ -11,15 +11,8 @@ ModelSpec smollm3(const Fields& config) {
   ModelSpec model = read_decoder(
       config, {.mixer = read_attention(config), .feed_forward = read_mlp(config, config.flag("mlp_bias"))});
 
-  // Despite its name, the list has a 1 for each layer that does rotate.
-  const std::vector<Count> rotates = read_block_indices(config, "no_rope_layers", "");
-  if (!rotates.empty() && std::ssize(rotates) < model.depth()) {
-    config.fail("no_rope_layers", "write a 0 or a 1 for each layer");
-  }
-  const Count period = config.count("no_rope_layer_interval", 4, kLayers);
-  for (Count i = 0; i < model.depth(); ++i) {
-    std::get<AttentionSpec>(model.layers[i].mixer).rotates = rotates.empty() ? (i + 1) % period != 0 : rotates[i] != 0;
-  }
+  const std::vector<bool> rotates = read_rotating_layers(config, model.depth());
+  for (Count i = 0; i < model.depth(); ++i) std::get<AttentionSpec>(model.layers[i].mixer).rotates = rotates[i];
   return model;
 }
 

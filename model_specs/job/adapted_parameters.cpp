@@ -60,17 +60,18 @@ AdaptedParameters adapted_parameters(const Job& job, const ModelSpec& model, con
   AdaptedParameters adapted;
   if (job.tuning != Tuning::lora || job.megatron() != nullptr) return adapted;
   const bool are_stacked = model.stacks_experts(behaviour.experts != ExpertsAre::looped_over_modules);
+  const bool is_beside_mlp = are_stacked && model.experts()->router == ExpertsSpec::Router::scaled;
+  const std::string experts = is_beside_mlp ? ".experts." : fmt::format(".{}.experts.", model.names.mlp);
   for (const std::string& name : job.lora.parameters) {
     const auto is = [&](const std::string& whole) { return are_stacked && whole.ends_with('.' + name); };
-    if (is(".mlp.experts.gate_up_proj")) {
+    if (is(experts + (model.experts() == nullptr || model.experts()->is_gated ? "gate_up_proj" : "up_proj"))) {
       adapted.gate_up = job.lora.rank;
-    } else if (is(".mlp.experts.down_proj")) {
+    } else if (is(experts + "down_proj")) {
       adapted.down = job.lora.rank;
     } else {
       throw SettingError(Setting::lora_targets,
-                         name +
-                             ": as parameters, only mlp.experts.gate_up_proj and mlp.experts.down_proj of all layers "
-                             "are modelled, where transformers stacks the experts");
+fmt::format("{}: as parameters, only the two weights in {} of all layers are modelled, where transformers "
+ "stacks the experts", name, experts.substr(1, experts.size() - 2)));
     }
   }
   if (are_stacked && converts_targets(model, behaviour)) convert_targets(job.lora, model, behaviour, adapted);

@@ -8,6 +8,7 @@
 namespace memplan {
 namespace {
 
+constexpr Count kAudioTokensPerSecond = 25;
 constexpr Count kLargestSide = 4096;  // Qwen's processors shrink what is larger
 
 // The processor rounds to whole tokens.
@@ -15,7 +16,17 @@ Count in_patches(Count pixels, const VisionSpec& tower) {
   if (tower.fixed_side > 0) return tower.fixed_side;
   const double tokens =
       static_cast<double>(std::min(pixels, kLargestSide)) / static_cast<double>(tower.patch * tower.merge);
-  return std::max<Count>(1, std::lrint(tokens)) * tower.merge;
+  const Count side = std::max<Count>(1, std::lrint(tokens)) * tower.merge;
+  return tower.most_side > 0 ? std::min(side, round_down(tower.most_side, tower.merge)) : side;
+}
+
+// At most, with the thumbnail. How the processor lays tiles over a picture that is not square depends on its shape, and
+// may take all that it has (image_processing_got_ocr2.py, get_optimal_tiled_canvas).
+Count tiles_of(Count width, Count height, const VisionSpec& tower) {
+  if (tower.most_tiles == 1) return 1;
+  const Count across = ceil_div(width, tower.fixed_side * tower.patch);
+  const Count tiles = width == height ? std::min(across * across, tower.most_tiles) : tower.most_tiles;
+  return tiles > 1 ? tiles + 1 : 1;
 }
 
 Count side_of(Count pixels) { return static_cast<Count>(std::sqrt(static_cast<double>(pixels))); }
@@ -48,11 +59,11 @@ const VisionSpec& PictureSizer::tower() const {
 
 Patches PictureSizer::image(Count width, Count height) const {
   const Count patches = patches_in(width, height, limits_.least_image_pixels, limits_.most_image_pixels, tower());
-  return {patches, patches};
+  return {patches * tiles_of(width, height, tower()), patches};
 }
 
 Patches PictureSizer::video(Count width, Count height, Count frames) const {
-  if (tower().frames == 1) throw InputError("it has a video, and " + model_.name + " takes none");
+  if (tower().frames == 1) throw InputError("it has a video, which is not modelled for " + model_.name);
   const Count each = patches_in(width, height, 0, limits_.most_frame_pixels, tower());
   return {each * ceil_div(frames, tower().frames), each};
 }
@@ -66,9 +77,10 @@ Media media_of(const MediaRequest& request, const PictureLimits& limits, const V
   const Count most = side_of(limits.most_image_pixels);
   const Count side = std::max(side_of(limits.least_image_pixels), std::min(most, request.image_side.value_or(most)));
   const Count frames = std::min(request.video_frames.value_or(0), limits.most_frames);
-  return {.images = {request.images.value_or(request.image_side ? 1 : 0), in_patches(side, tower)},
+  return {.images = {request.images.value_or(request.image_side ? 1 : 0) * tiles_of(side, side, tower), in_patches(side, tower)},
           .frames = {ceil_div(frames, tower.frames), in_patches(side_of(limits.most_frame_pixels), tower)},
-          .fills_sample = !request.describes_pictures() && !has_given_length};
+          .fills_sample = !request.describes_pictures() && !has_given_length,
+.audio_tokens = kAudioTokensPerSecond * request.audio_seconds.value_or(0)};
 }
 
 Pictures square_picture(Count side, const VisionSpec& tower) { return {1, in_patches(side, tower)}; }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "model_specs/families/model.hpp"
+#include "model_specs/families/towers.hpp"
 
 namespace memplan {
 
@@ -11,9 +12,10 @@ struct MediaRequest {
   std::optional<Count> image_side;  // in pixels
   std::optional<Count> images;
   std::optional<Count> video_frames;
+  std::optional<Count> audio_seconds;
 
   bool asks_for_pictures() const { return image_side || images.value_or(0) > 0 || video_frames; }
-  bool describes_pictures() const { return image_side || images || video_frames; }
+  bool describes_pictures() const { return image_side || images || video_frames || audio_seconds; }
 };
 
 // Square pictures of one size, as the tower sees them. A video's frames come in twos, each of which is a picture.
@@ -70,6 +72,8 @@ struct Media {
   bool is_of_dataset = false;  // the most that a sample has, and so cut to any length and not in whole pictures
   bool fills_sample = false;   // with as many images as it has room for
   bool dummy_takes_tokens = true;
+  Count audio_tokens = 0;
+  Count dummy_audio_tokens = 0;  // that the collator adds to a batch without sound
 };
 
 // Unless the request says otherwise, a sample of a given length is text, and the worst one is full of images.

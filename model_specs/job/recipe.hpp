@@ -63,6 +63,7 @@ struct TowerHabits {
 struct Recipe {
   // Loading.
   bool loads_on_host = false;  // Each rank then builds the whole model in RAM, and the engine moves it to the device.
+  bool drops_idle_weights = false;  // once they are loaded
   bool widens_trainable = false;  // What trains is cast to fp32 once it is loaded.
   bool widens_adapters = true;    // PEFT's `autocast_adapter_dtype`. If not, they take the dtype of their base layer.
   bool redraws_adapters = false;  // Each first matrix is drawn again on the host, and copied over.

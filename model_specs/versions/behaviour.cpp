@@ -92,6 +92,14 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .delta_rule_solves_triangles = fifth(17),
       .delta_rule_takes_grouped_heads = fifth(23),
       .delta_net_splits_sequence = fifth(25),
+      .sdpa_repeats_wide_heads = fifth(13),
+      .mamba_products = fifth(18) ? MambaProducts::einsum : fifth(15) ? MambaProducts::broadcast : MambaProducts::held,
+      .index_mask = fifth(26) ? IndexMask::chosen_alone : fifth(11) ? IndexMask::combined : IndexMask::added,
+      .scaled_router_widens = fifth(13),
+      .tower_spells_out_positions = !fifth(11),
+      .family_shares_loss = since("transformers", family.shares_loss_since),
+      .family_checkpoints = since("transformers", family.checkpoints_since),
+      .family_weighs_norms_in_fp32 = since("transformers", family.weighs_norms_in_fp32_since),
       .evaluation_skips_logits = fifth(15),
       .prefill_keeps_last_logits = since("transformers", family.keeps_last_logits_since),
       .embeddings_keep_fp32_state = transformers(52),
@@ -131,7 +139,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .fsdp2_wraps_ends = since("accelerate", {1, 14}),
       .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
-      .adapts_grouped_experts = since("peft", {0, 19}) && fifth(0) &&
+      .adapts_grouped_experts = since("peft", {0, 19}) && fifth(0) && model.family->ecosystem.peft_finds_experts_since != kNever &&
                                 (!fifth(5) || since("peft", model.family->ecosystem.peft_finds_experts_since)),
       .all_linear_adapts_experts = since("peft", {0, 20}),
       .converted_targets_stay_on_layers = since("peft", {0, 22}),
@@ -149,6 +157,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .liger = liger_knows_model ? liger_parts(stack, *model.family) : LigerParts(),
       .has_linear_attention_kernels = stack.versions.contains("flash-linear-attention"),
 
+      .has_mamba_kernels = stack.versions.contains("mamba-ssm"),
       .buckets_precede_backward = !since("deepspeed", {0, 18, 3}),
       .offload_stages_weights = since("deepspeed", {0, 17}),
       .offload_returns_fp32_weights = !since("deepspeed", {0, 17}),

@@ -12,6 +12,9 @@ enum class RotaryTablesAre { shared, made_by_each_layer, cached_by_each_layer };
 enum class ExpertsAre { grouped, looped_over_slices, looped_over_modules };
 // A dense mask spans all of a batch's patches. One without a batch dimension rules out SDPA's fused kernels.
 enum class TowerMask { none, dense, dense_without_batch };
+// `held` keeps each broadcast product in a variable until the layer returns.
+enum class MambaProducts { held, broadcast, einsum };
+enum class IndexMask { added, combined, chosen_alone };
 enum class Fsdp2Widens { all_weights, nothing, what_trains };
 
 // What depends on a library's version, so that the simulator compares no versions itself. Each comment says what holds
@@ -141,6 +144,24 @@ struct Behaviour {
   bool delta_rule_takes_grouped_heads = false;
   // That forward slices the rule's inputs and joins its one result, which copies the result and their gradients.
   bool delta_net_splits_sequence = false;
+  // SDPA gets heads past 256 channels, or with narrower values, repeated (integrations/sdpa_attention.py,
+  // use_gqa_in_sdpa).
+  bool sdpa_repeats_wide_heads = false;
+  // How Mamba 2 contracts its chunks without its kernels (modeling_nemotron_h.py, NemotronHMamba2Mixer.torch_forward,
+  // and later mamba2_chunk_scan).
+  MambaProducts mamba_products = MambaProducts::held;
+  // Sparse attention's mask is a float one added to the causal mask, a boolean one combined with it, or made from the
+  // chosen tokens alone (modeling_glm_moe_dsa.py, GlmMoeDsaAttention.forward).
+  IndexMask index_mask = IndexMask::added;
+  // Gemma 4's router takes its softmax in fp32 (modeling_gemma4.py, Gemma4TextRouter.forward).
+  bool scaled_router_widens = false;
+  // Its tower finds the positions' embeddings by a product with one-hot rows (the same file,
+  // Gemma4VisionPatchEmbedder._position_embeddings).
+  bool tower_spells_out_positions = true;
+  // These three are the family's VersionLimits of like name.
+  bool family_shares_loss = true;
+  bool family_checkpoints = true;
+  bool family_weighs_norms_in_fp32 = true;
   // Liger's loss makes no logits in evaluation either (trainer.py, Trainer.prediction_step, `skip_logits`).
   bool evaluation_skips_logits = false;
   // Generation computes logits for the prompt's last token only (generation/utils.py, GenerationMixin.generate).
@@ -279,6 +300,8 @@ struct Behaviour {
   // flash-linear-attention is installed, so the gated delta rule uses its kernels (transformers'
   // modeling_qwen3_next.py, Qwen3NextGatedDeltaNet.__init__).
   bool has_linear_attention_kernels = false;
+  // mamba-ssm and causal-conv1d are installed, so Mamba 2 uses their kernels.
+  bool has_mamba_kernels = false;
 
   // DeepSpeed. The files are in deepspeed/runtime/zero/ unless a folder is given.
 

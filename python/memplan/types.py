@@ -31,6 +31,7 @@ class JobSettings(SetUp, total=False):
     image_size: int
     images: int
     video_frames: int
+    audio_seconds: int
 
 
 class JobOptions(JobSettings, total=False):

@@ -25,7 +25,8 @@ Count period_of(const ModelSpec& model) {
 // ZeRO-3 treats the last layers apart: it keeps them gathered for backward, and has nothing to prefetch after them.
 Count layers_kept_gathered(const ModelSpec& model, const Job& job) {
   if (!job.deepspeed() || job.deepspeed()->stage < 3) return 0;
-  const Count width = model.experts() ? model.experts()->count * model.experts()->width : model.mlp()->width;
+  const Count dense = model.mlp() != nullptr ? model.mlp()->width : model.hidden_size;
+  const Count width = model.experts() ? model.experts()->count * model.experts()->width : dense;
   const Count layer = 3 * model.hidden_size * width / (model.quantization.packs() ? 4 : 1);
   return ceil_div(std::max(job.deepspeed()->max_reuse_distance / 2, job.deepspeed()->prefetch_bucket), layer);
 }
@@ -33,7 +34,8 @@ Count layers_kept_gathered(const ModelSpec& model, const Job& job) {
 // The layers that are not like all the later ones.
 Count irregular_layers(const ModelSpec& model, const Job& job) {
   const Count deepstack = model.vision ? std::ssize(model.vision->deepstack_blocks) : 0;
-  const Count dense = std::ranges::count(model.layers, nullptr, &LayerSpec::experts);
+  Count dense = model.depth();  // up to the last layer without experts
+  while (dense > 0 && model.layers[dense - 1].experts() != nullptr) --dense;
   const Count first = std::max({Count{1}, deepstack, model.experts() ? dense + 1 : 0});
   return first + std::abs(job.freeze.layers) + layers_kept_gathered(model, job);
 }

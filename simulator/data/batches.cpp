@@ -40,13 +40,19 @@ Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
   batch.labels = empty("labels", {shape.samples, labelled}, DType::int64);
   batch.selects_states = scenario.job.recipe.selects_states;
   if (shape.has_position_ids) {
-    const Count axes = model.vision ? 4 : 1;  // the place in the text, and a patch's time, height and width
+    const Count axes = model.vision && model.vision->places_patches() ? 4 : 1;  // the place in the text, and a patch's time, height and width
     batch.position_ids = empty("position_ids", {axes, shape.samples, shape.length}, DType::int64);
   }
   if (const std::optional<VisionSpec>& tower = model.vision) {
     const Count values = tower->channels * tower->frames * tower->patch * tower->patch;
-    batch.image_pixels = empty("pixel_values", {shape.images.patches(), values}, dtype);
+    const Count patches = std::max(shape.images.patches(), shape.images.count * tower->padded_to);
+    batch.image_pixels = empty("pixel_values", {patches, values}, dtype);
     batch.frame_pixels = empty("pixel_values", {shape.frames.patches(), values}, dtype);
+  }
+  const Media& media = scenario.media;
+  if (const Count sound = std::max(shape.samples * std::min(media.audio_tokens, shape.length), media.dummy_audio_tokens);
+      model.audio && sound > 0) {
+    batch.audio_features = empty("input_features", {2 * sound, 2 * model.audio->mel_bins}, dtype);
   }
   return batch;
 }
@@ -54,7 +60,7 @@ Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
 Bytes bytes_of(const Batch& batch) {
   Bytes total = 0;
   for (const Tensor& tensor : {batch.input_ids, batch.attention_mask, batch.labels, batch.position_ids,
-                               batch.image_pixels, batch.frame_pixels}) {
+                               batch.image_pixels, batch.frame_pixels, batch.audio_features}) {
     if (tensor) total += tensor.bytes();
   }
   return total;

@@ -54,7 +54,7 @@ Count add_pictures(const Media& media, const VisionSpec& tower, Count tokens, Ba
 BatchShape with_packing(BatchShape batch, const Scenario& scenario) {
   const Job& job = scenario.job;
   // A picture's size moves the positions after it, so each sample has its own (modeling_qwen2_vl.py, get_rope_index).
-  const bool places_patches = scenario.model.vision && !scenario.model.vision->has_fixed_size();
+  const bool places_patches = scenario.model.vision && scenario.model.vision->places_patches();
   batch.has_position_ids = places_patches || (job.is<Supervised>() && job.packs);
   batch.has_square_mask = job.separates_packed && job.attention != Attention::flash;
   if (job.separates_packed && job.attention == Attention::flash) {  // it drops the padding, or leaves that to attention
@@ -117,16 +117,17 @@ bool is_worse_unmasked(const Scenario& scenario) {
 bool sdpa_turns_quadratic(const Scenario& scenario) {
   const ModelSpec& model = scenario.model;
   const Job& job = scenario.job;
-  const AttentionSpec* attention = model.attention();
-  if (attention == nullptr) return false;
   const bool stays_16_bit = job.tuning == Tuning::lora ? job.zero_stage() < 3 : !job.recipe.widens_trainable;
-  const bool is_grouped = attention->kv_heads < attention->heads && scenario.stack.behaviour.sdpa_takes_grouped_heads;
   const DType dtype = job.half_precision.value_or(stays_16_bit ? model.dtype : DType::fp32);
-  return job.attention == Attention::sdpa && is_grouped &&
-         choose_sdpa_kernel(scenario.cluster.device, {.dtype = dtype,
-                                                      .head_dim = attention->head_dim,
-                                                      .has_fewer_kv_heads = true,
-                                                      .drops_out = attention->dropout > 0}) == SdpaKernel::math;
+  const Behaviour& behaviour = scenario.stack.behaviour;
+  if (job.attention != Attention::sdpa || !behaviour.sdpa_takes_grouped_heads) return false;
+  return std::ranges::any_of(model.layers, [&](const LayerSpec& layer) {
+    const AttentionSpec* attention = layer.attention();
+    if (attention == nullptr || attention->kv_heads == attention->heads) return false;
+    if (behaviour.sdpa_repeats_wide_heads && attention->head_dim > kFlashLargestHead) return false;
+    return choose_sdpa_kernel(scenario.cluster.device, {.dtype = dtype, .head_dim = attention->head_dim,
+        .has_fewer_kv_heads = true, .drops_out = attention->dropout > 0}) == SdpaKernel::math;
+  });
 }
 
 bool may_copy_mask(const Scenario& scenario) {

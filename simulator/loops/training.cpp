@@ -235,7 +235,7 @@ class TrainingLoop {
     references.add(Holder::batches, other_batches_);
     for (const Batch& batch : batches_) {
       references.add(Holder::batches, batch.input_ids, batch.attention_mask, batch.labels, batch.position_ids,
-                     batch.image_pixels, batch.frame_pixels);
+                     batch.image_pixels, batch.frame_pixels, batch.audio_features);
     }
   }};
   Phase phase_ = Phase::setup;

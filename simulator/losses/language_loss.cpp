@@ -11,12 +11,14 @@
 namespace memplan {
 namespace {
 
+bool is_masked(LossKind kind) { return kind == LossKind::masked || kind == LossKind::masked_unwidened; }
+
 Tensor shifted_loss(const Tensor& logits, const Tensor& labels, LossKind kind) {
   const Count predicted = std::max<Count>(labels.size(1) - 1, 1);
   const Tensor targets = contiguous(slice(labels, 1, predicted));
   const Shape rows{targets.numel(), logits.size(-1)};
   Tensor shifted = slice(logits, 1, predicted);
-  if (kind == LossKind::masked) {  // the real tokens' rows are copied out
+  if (is_masked(kind)) {  // the real tokens' rows are copied out
     shifted = reshape(gather_rows(shifted, empty("nonzero", Shape{shifted.size(0)}, DType::int64)), rows);
   } else {
     shifted = reshape(contiguous(shifted), rows);
@@ -40,16 +42,17 @@ Tensor chunked_loss(const Tensor& logits) {
 }  // namespace
 
 Tensor language_loss(const ModelSpec& spec, Tensor& logits, const Tensor& labels) {
-  if (spec.head.loss == LossKind::chunked) return chunked_loss(logits);
-  if (spec.head.loss == LossKind::unwidened || spec.head.loss == LossKind::z_loss) {
-    return shifted_loss(logits, labels, spec.head.loss);
+  const LossKind kind = is_masked(spec.head.loss) && runtime().behaviour.family_shares_loss ? LossKind::standard : spec.head.loss;
+  if (kind == LossKind::chunked) return chunked_loss(logits);
+  if (kind == LossKind::unwidened || kind == LossKind::masked_unwidened || kind == LossKind::z_loss) {
+    return shifted_loss(logits, labels, kind);
   }
   const DType dtype = logits.dtype();
   const Tensor wide = to(logits, DType::fp32);
-  if (spec.head.loss != LossKind::standard) logits = wide;
-  if (spec.head.loss != LossKind::standard || runtime().behaviour.loss_shifts_logits) {
-    Tensor loss = shifted_loss(wide, labels, spec.head.loss);
-    if (spec.head.loss == LossKind::widened_for_a_moment) logits = to(wide, dtype);
+  if (kind != LossKind::standard) logits = wide;
+  if (kind != LossKind::standard || runtime().behaviour.loss_shifts_logits) {
+    Tensor loss = shifted_loss(wide, labels, kind);
+    if (kind == LossKind::widened_for_a_moment) logits = to(wide, dtype);
     return loss;
   }
   const Tensor padded = empty("pad", labels.shape().with(-1, labels.size(-1) + 1), DType::int64);

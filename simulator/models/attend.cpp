@@ -20,6 +20,10 @@ void repeat_kv_heads(Heads& heads) {
   heads.value = repeat_heads(heads.value, times);
 }
 
+Tensor with_sinks(const Tensor& scores, const Tensor& sinks) {
+  return cat({scores, expand(reshape(sinks, {1, scores.size(1), 1, 1}), scores.shape().with(-1, 1))});
+}
+
 // Mirrors eager_attention_forward of modeling_llama.py, or with sinks that of modeling_gpt_oss.py.
 Tensor attend_eagerly(Heads& heads, const AttentionCall& call, Tensor& weights) {
   repeat_kv_heads(heads);
@@ -28,8 +32,15 @@ Tensor attend_eagerly(Heads& heads, const AttentionCall& call, Tensor& weights) 
   if (call.mask) weights = add({weights, call.mask});
   Tensor logits;
   Tensor probabilities;
-  if (call.sinks) {
-    logits = cat({weights, expand(reshape(call.sinks, {1, weights.size(1), 1, 1}), weights.shape().with(-1, 1))});
+  if (call.softmax == SoftmaxKind::shifted) {  // modeling_mimo_v2_flash.py
+    if (call.sinks) weights = with_sinks(weights, call.sinks);
+    weights = sub({weights, pick(weights, 1)});
+    probabilities = softmax(weights, weights.dtype());
+    weights = to(slice(probabilities, -1, heads.key.size(2)), heads.value.dtype());
+  } else if (call.softmax == SoftmaxKind::plain) {
+    weights = softmax(weights, runtime().autocast ? DType::fp32 : weights.dtype());
+  } else if (call.sinks) {
+    logits = with_sinks(weights, call.sinks);
     logits = sub({logits, pick(logits, 1)});
     probabilities = softmax(logits, logits.dtype());
     weights = to(slice(probabilities, -1, weights.size(-1)), heads.value.dtype());
@@ -45,7 +56,8 @@ Tensor attend_with_sdpa(Heads& heads, const AttentionCall& call) {
   const Behaviour& behaviour = runtime().behaviour;
   const bool is_ascend = runtime().device.platform == Platform::ascend;
   const bool takes_grouped_heads = behaviour.sdpa_takes_grouped_heads && !(is_ascend && behaviour.ascend_repeats_heads);
-  if (call.mask || call.repeats_heads || !takes_grouped_heads) repeat_kv_heads(heads);
+  const bool is_too_wide = behaviour.sdpa_repeats_wide_heads && heads.key.size(-1) > kFlashLargestHead;
+  if (call.mask || call.repeats_heads || !takes_grouped_heads || is_too_wide) repeat_kv_heads(heads);
   if (!behaviour.sdpa_takes_strided_heads && (call.mask || !behaviour.attends_inline)) {
     for (Tensor* states : {&heads.query, &heads.key, &heads.value}) *states = contiguous(*states);
   }
@@ -105,6 +117,23 @@ Tensor attend_across_ranks(const Heads& heads, AttentionCall call, Tensor& weigh
 }
 
 }  // namespace
+
+AttentionCall call_for(const ModelSpec& model, const AttentionSpec& spec, Attention kind, const LayerInputs& inputs) {
+  return {.kind = kind,
+          .batch = inputs.batch,
+          .mask = inputs.mask,
+          .window = spec.window,
+          .dropout_rate = runtime().training ? spec.dropout : 0,
+          .weights_dtype = model.dtype,
+          .softmax = spec.softmax,
+          .caps_scores = spec.caps_scores,
+          .repeats_heads = model.uses_remote_code,
+          .engine = model.fused.is_megatrons ? &model : nullptr};
+}
+
+Tensor joined_heads(const Tensor& output) {
+  return contiguous(reshape(output, {output.size(0), output.size(1), output.size(2) * output.size(3)}));
+}
 
 Tensor attend(Heads& heads, const AttentionCall& call, Tensor& weights) {
   if (call.batch.split.ranks() > 1) return attend_across_ranks(heads, call, weights);

@@ -20,11 +20,17 @@ struct AttentionCall {
   Count window = 0;
   double dropout_rate = 0;
   DType weights_dtype = DType::bf16;
+  SoftmaxKind softmax = SoftmaxKind::in_fp32;
   bool caps_scores = false;
   bool repeats_heads = false;         // whatever the kernel could take
   const ModelSpec* engine = nullptr;  // if Transformer Engine attends
   Tensor sinks;
 };
+
+AttentionCall call_for(const ModelSpec& model, const AttentionSpec& spec, Attention kind, const LayerInputs& inputs);
+
+// From [batch, length, heads, head_dim] to [batch, length, heads × head_dim].
+Tensor joined_heads(const Tensor& output);
 
 // Returns [batch, length, heads, head_dim]. It replaces `heads` with any repeated or cast copies that it makes.
 Tensor attend(Heads& heads, const AttentionCall& call, Tensor& weights);

@@ -12,8 +12,9 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
     : Module(spec.dtype), spec_(spec), attention_(kernels.attention) {
   const ModuleNames& names = spec.names;
   if (spec.vision) {
-    composite_ = make<Module>("model");
-    tower = composite_->make<VisionTower>(spec, kernels.attention);
+    composite_ = make<Module>(names.composite);
+    if (spec.audio) audio_tower_ = add_audio_tower(*composite_, spec, kernels.attention);
+    tower = add_vision_tower(*composite_, spec, kernels.attention);
   }
   decoder_ = (spec.vision ? composite_ : this)->make<Module>(names.decoder);
   embed_tokens =
@@ -25,6 +26,7 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   norm_ = decoder_->make<Norm>(names.norm, spec.share.has_head ? spec.hidden_size : 0, spec.final_norm, spec.liger,
                                spec.fused.norms);
   rotary_emb_ = decoder_->make<Module>("rotary_emb");
+  if (spec.layer_embeddings.width > 0) layer_embeddings_ = decoder_->make<LayerEmbeddings>(spec);
   const Count outputs = spec.head.labels > 0 ? spec.head.labels : spec.vocabulary;
   lm_head = spec.head.ties_embeddings ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
                                       : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? outputs : 0);
@@ -48,7 +50,7 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
 // ms-swift's template/base.py, _get_inputs_embeds_hf, runs in a hook, before the `forward` that has the autocast.
 Tensor CausalLm::embed_ahead(const Batch& batch) const {
   const Autocast off(std::nullopt);
-  Tensor embeddings = (*embed_tokens)(batch.input_ids);
+  Tensor embeddings = with_sound(batch, (*embed_tokens)(batch.input_ids));
   for (const auto& [pixels, pictures] :
        {std::tie(batch.image_pixels, batch.shape.images), std::tie(batch.frame_pixels, batch.shape.frames)}) {
     if (pictures.count == 0) continue;
@@ -76,6 +78,7 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
     embeddings = to_own_part(embeddings);
     return decode(batch, embeddings, {}, collected);
   }
+  embeddings = with_sound(batch, embeddings);
   std::vector<Tensor> variables;
   std::vector<Tensor> deepstack;
   for (const auto& [pixels, pictures] :
@@ -87,9 +90,11 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
       std::vector<Tensor>& holder = behaviour.returns_tower_outputs ? collected.tower_outputs : variables;
       holder.insert(holder.end(), {seen.last_hidden, seen.tokens});
       holder.insert(holder.end(), seen.deepstack.begin(), seen.deepstack.end());
+      holder.insert(holder.end(), seen.hidden_states.begin(), seen.hidden_states.end());
     }
     deepstack.insert(deepstack.end(), seen.deepstack.begin(), seen.deepstack.end());
     seen.last_hidden = {};
+    seen.hidden_states.clear();
     seen.tokens = to(clone(std::move(seen.tokens)), embeddings.dtype());
     variables.push_back(seen.tokens);
     if (behaviour.counts_image_tokens_by_indexing) {
@@ -101,6 +106,11 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
   for (Tensor& level : deepstack) level = runtime().behaviour.holds_tower_outputs ? clone(level) : level;
   embeddings = to_own_part(embeddings);
   return decoder_->call({}, [&](const Tensor&) { return decode(batch, embeddings, deepstack, collected); });
+}
+
+Tensor CausalLm::with_sound(const Batch& batch, const Tensor& embeddings) const {
+  if (!batch.audio_features) return embeddings;
+  return masked_scatter(embeddings, to((*audio_tower_)(batch.audio_features), embeddings.dtype()));
 }
 
 Tensor CausalLm::to_own_part(const Tensor& embeddings) const {
@@ -132,13 +142,15 @@ CausalLm::Masks CausalLm::make_masks(const Batch& batch, DType dtype) const {
           slides || makes_unused ? mask_for(slides ? spec_.masks.window : 1) : Tensor()};
 }
 
-RotaryTables CausalLm::shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings) const {
+RotaryTables CausalLm::shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings, Count dim) const {
   RotaryTables tables;
   const bool are_shared = spec_.uses_remote_code || spec_.fused.is_megatrons ||
                           runtime().behaviour.rotary_tables == RotaryTablesAre::shared;
-  if (!are_shared || spec_.rotary.kind == Rotary::Kind::alibi) return tables;
+  if (!are_shared || spec_.rotary.kind == Rotary::Kind::alibi || dim == 0) return tables;
+  Rotary rotary = spec_.rotary;
+  rotary.dim = dim;
   rotary_emb_->call(embeddings, [&](const Tensor& x) {
-    tables = rotary_tables(batch, spec_.rotary, x.dtype());
+    tables = rotary_tables(batch, rotary, x.dtype());
     return Tensor();
   });
   return tables;
@@ -146,11 +158,16 @@ RotaryTables CausalLm::shared_rotary_tables(const BatchShape& batch, const Tenso
 
 Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std::vector<Tensor>& deepstack,
                         Collected& collected) const {
+  Tensor looked_up = layer_embeddings_ != nullptr ? layer_embeddings_->look_up(batch.input_ids) : Tensor();
+  const Tensor by_layer = looked_up ? layer_embeddings_->project(embeddings, looked_up) : Tensor();
+  if (tower == nullptr) looked_up = {};  // Otherwise the caller has made it, and holds it.
+  const bool lends = spec_.attention() != nullptr && spec_.attention()->sharing;
+  const auto lending = lends ? std::make_shared<std::array<LentStates, 2>>() : nullptr;
   const Tensor positions = empty("arange", Shape{batch.shape.length}, DType::int64);
   const Masks masks = make_masks(batch, embeddings.dtype());
-  const RotaryTables rotary = shared_rotary_tables(batch.shape, embeddings);
+  const RotaryTables rotary = shared_rotary_tables(batch.shape, embeddings, std::max(spec_.rotary.dim, spec_.rotary.dim_of_full_layers));
   const RotaryTables sliding_rotary =
-      spec_.rotary.differs_by_layer_kind ? shared_rotary_tables(batch.shape, embeddings) : rotary;
+      spec_.rotary.differs_by_layer_kind ? shared_rotary_tables(batch.shape, embeddings, spec_.rotary.dim) : rotary;
   const bool scales = spec_.scaling == EmbeddingScaling::in_decoder && !embed_tokens->scales_output;
   Tensor hidden = scales ? mul_scalar(embeddings) : embeddings;
   const std::size_t levels = spec_.vision ? spec_.vision->deepstack_blocks.size() : 0;
@@ -161,7 +178,8 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
     const bool slides = layer.window() > 0;
     const Tensor& mask = slides ? masks.sliding : masks.full;
     hidden = (*layers_[i])(hidden, {batch.shape, layer.attention() != nullptr ? mask : Tensor(),
-                                    slides ? sliding_rotary : rotary, &collected});
+                                    slides ? sliding_rotary : rotary, &collected, by_layer ? select(by_layer, 2) : Tensor(),
+layer.borrows_keys() ? collected.lent[slides ? 1 : 0] : LentStates(), lending});
     for (std::size_t level = i; i < levels && level < deepstack.size(); level += levels) {
       if (keeps_hidden_states && level == i) collected.hidden_states.push_back(hidden);  // A hook has taken it.
       hidden = clone(hidden);
@@ -170,6 +188,7 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
       hidden = assign(hidden, add({rows, deepstack[level]}));
     }
   }
+  collected.lent = {};
   return spec_.share.has_head ? (*norm_)(hidden) : hidden;
 }
 

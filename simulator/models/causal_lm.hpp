@@ -6,8 +6,9 @@
 #include "simulator/models/decoder_layer.hpp"
 #include "simulator/models/further_tokens.hpp"
 #include "simulator/models/predictor.hpp"
-#include "simulator/models/vision_tower.hpp"
+#include "simulator/models/towers/vision_tower.hpp"
 #include "simulator/tensors/holding.hpp"
+#include "simulator/models/towers/audio_tower.hpp"
 
 namespace memplan {
 
@@ -39,13 +40,16 @@ class CausalLm final : public Module {
   Tensor decode(const Batch& batch, const Tensor& embeddings, const std::vector<Tensor>& deepstack,
                 Collected& collected) const;
   Masks make_masks(const Batch& batch, DType dtype) const;
-  RotaryTables shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings) const;
+  Tensor with_sound(const Batch& batch, const Tensor& embeddings) const;
+  RotaryTables shared_rotary_tables(const BatchShape& batch, const Tensor& embeddings, Count dim) const;
   Tensor to_own_part(const Tensor& embeddings) const;
 
   const ModelSpec& spec_;
   Attention attention_;
   Module* composite_ = nullptr;  // holds the tower and the decoder
   Module* decoder_ = nullptr;
+  AudioTower* audio_tower_ = nullptr;
+  LayerEmbeddings* layer_embeddings_ = nullptr;
   std::vector<const DecoderLayer*> layers_;
   Norm* norm_ = nullptr;
   Module* rotary_emb_ = nullptr;

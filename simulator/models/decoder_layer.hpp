@@ -1,6 +1,7 @@
 #pragma once
 
 #include "simulator/models/gated_delta_net.hpp"
+#include "simulator/models/layer_embeddings.hpp"
 
 namespace memplan {
 
@@ -22,13 +23,14 @@ class DecoderLayer final : public Block {
   Forward mixer_again(const LayerInputs& inputs) const;
   Forward mlp_again(Collected* collected) const;
 
-  double residual_dropout_;
+  const LayerSpec& spec_;
   TokenMixer* mixer_ = nullptr;
   FeedForward* mlp_ = nullptr;
   Norm* first_norm_ = nullptr;
   Norm* second_norm_ = nullptr;
   Norm* mixer_output_norm_ = nullptr;
   Norm* mlp_output_norm_ = nullptr;
+  LayerEmbeddingGate* embedding_gate_ = nullptr;
 };
 
 }  // namespace memplan

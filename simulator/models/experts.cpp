@@ -30,8 +30,11 @@ Count size_of_bundle(Count first, Count experts, const std::set<Count>& breaks) 
   return static_cast<Count>(std::bit_floor(static_cast<std::uint64_t>(most)));
 }
 
+SparseMoe::SparseMoe(Module& parent, const std::string& name, const ModelSpec& model, const ExpertsSpec& spec)
+    : FeedForward(parent, name), model_(model), spec_(spec) {}
+
 SparseMoe::SparseMoe(Module& parent, const ModelSpec& model, const ExpertsSpec& spec)
-    : FeedForward(parent, "mlp"), model_(model), spec_(spec) {
+    : SparseMoe(parent, model.names.mlp, model, spec) {
   is_leaf = true;
   const bool are_stacked = runtime().behaviour.experts != ExpertsAre::looped_over_modules;
   const bool router_is_last = spec_.comes_before_router && (are_stacked || spec_.router != Router::softmax);
@@ -39,6 +42,10 @@ SparseMoe::SparseMoe(Module& parent, const ModelSpec& model, const ExpertsSpec& 
   add_experts();
   if (router_is_last) add_router();
   if (spec_.shared_width == 0) return;
+  if (!spec_.is_gated) {
+    shared_ = make<UngatedMlp>("shared_experts", model.hidden_size, spec_.shared_width);
+    return;
+  }
   shared_ = make<GatedMlp>(spec_.gates_shared ? "shared_expert" : "shared_experts", model.names, model.hidden_size,
                            spec_.shared_width, false,
                            gating_of(model, model.liger.mlp && (!are_stacked || model.liger.patches_built_model)));
@@ -76,7 +83,8 @@ void SparseMoe::add_experts() {
     return;
   }
   const Count local = spec_.count / model_.share.experts;
-  gate_up_ = experts_->add_parameter("gate_up_proj", {local, 2 * spec_.width, hidden}).tensor;
+  const Shape first{local, (spec_.is_gated ? 2 : 1) * spec_.width, hidden};
+  gate_up_ = experts_->add_parameter(spec_.is_gated ? "gate_up_proj" : "up_proj", first).tensor;
   if (has_biases) gate_up_bias_ = experts_->add_parameter("gate_up_proj_bias", {spec_.count, 2 * spec_.width}).tensor;
   down_ = experts_->add_parameter("down_proj", {local, hidden, spec_.width}).tensor;
   if (has_biases) down_bias_ = experts_->add_parameter("down_proj_bias", {spec_.count, hidden}).tensor;
@@ -119,13 +127,16 @@ Tensor SparseMoe::route(const Tensor& rows, Tensor& logits) const {
       return like_inputs("mm", node);
     });
     if (router_adapter) logits = add({logits, (*router_adapter)(rows)});
+  } else if (spec_.router == Router::sigmoid) {
+    logits = to(linear(to(rows, matrix.dtype()), matrix, {}), DType::fp32);
   } else if (spec_.router != Router::softmax) {
     const Tensor wide = to(rows, DType::fp32);
     logits = linear(wide, to(matrix, DType::fp32), {});
   } else {
     logits = linear_router_ != nullptr ? (*linear_router_)(rows) : linear(rows, matrix, {});
   }
-  Tensor probabilities = spec_.router == Router::fp32_sigmoid ? sigmoid(logits) : softmax(logits, DType::fp32);
+  const bool takes_sigmoid = spec_.router == Router::fp32_sigmoid || spec_.router == Router::sigmoid;
+  Tensor probabilities = takes_sigmoid ? sigmoid(logits) : softmax(logits, DType::fp32);
   const bool keeps_logits =
       spec_.router == Router::softmax && runtime().behaviour.routers_keep_logits && !model_.fused.is_megatrons;
   if (modules_.empty() && !keeps_logits) logits = probabilities;
@@ -141,7 +152,7 @@ Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
   WeightInUse gate_up = in_use(Weight::gate_up);
   if (!modules_.empty() && spec_.router == Router::fp32_linear) return run_on_slices(rows, scores);
   if (modules_.empty() && is_older() && !runtime().training) return run_all_on_all(rows, gate_up.get(), down.get());
-  if (modules_.empty() && model_.liger.mlp && !is_older()) {
+  if (modules_.empty() && model_.liger.mlp && !is_older() && router_ != nullptr) {
     return liger_experts(rows, gate_up.get(), down.get(), scores);
   }
   // To choose a kernel, 5.27 reads the first weight, and without gradients the second too (integrations/moe.py,
@@ -153,6 +164,7 @@ Tensor SparseMoe::run_experts(const Tensor& rows, const Tensor& scores) const {
 
 // Mirrors integrations/moe.py, _default_apply_gate, or modeling_gpt_oss.py, GptOssExperts._apply_gate.
 Tensor SparseMoe::activate(const Tensor& gate_up) const {
+  if (!spec_.is_gated) return squared_relu(gate_up);
   if (spec_.router != Router::biased) {
     const std::vector<Tensor> halves = split(gate_up, -1, {spec_.width, spec_.width});
     return mul({silu(halves[0]), halves[1]});

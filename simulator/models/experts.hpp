@@ -14,7 +14,7 @@ namespace memplan {
 // A sparse mixture of experts. Tokens are spread evenly, which matters only where the experts run one at a time.
 // It mirrors transformers' modeling_qwen2_moe.py, Qwen2MoeSparseMoeBlock, and its like in other families, such as
 // modeling_deepseek_v3.py, DeepseekV3MoE.
-class SparseMoe final : public FeedForward {
+class SparseMoe : public FeedForward {
  public:
   SparseMoe(Module& parent, const ModelSpec& model, const ExpertsSpec& spec);
   Tensor operator()(const Tensor& x, Collected* collected) const override;
@@ -29,16 +29,22 @@ class SparseMoe final : public FeedForward {
   std::unique_ptr<Linear::Adapter> down_adapter;
   std::unique_ptr<Linear::Adapter> router_adapter;  // It gives only what it adds to the logits.
 
+ protected:
+  // For a block that makes its own parts.
+  SparseMoe(Module& parent, const std::string& name, const ModelSpec& model, const ExpertsSpec& spec);
+
+  void add_experts();
+  WeightInUse in_use(Weight weight) const { return {tensor_of(weight), adapters_[static_cast<std::size_t>(weight)]}; }
+  Tensor run_experts(const Tensor& rows, const Tensor& scores) const;
+  const ExpertsSpec& spec() const { return spec_; }
+
  private:
   // The block is as transformers 4 has it.
   bool is_older() const {
     return runtime().behaviour.experts == ExpertsAre::looped_over_modules && !model_.fused.is_megatrons;
   }
   void add_router();
-  void add_experts();
   Tensor route(const Tensor& rows, Tensor& logits) const;
-  Tensor run_experts(const Tensor& rows, const Tensor& scores) const;
-  WeightInUse in_use(Weight weight) const { return {tensor_of(weight), adapters_[static_cast<std::size_t>(weight)]}; }
   Tensor run_grouped(const Tensor& rows, const Tensor& scores, WeightInUse& first, WeightInUse& second) const;
   Tensor run_permuted(const Tensor& rows, const Tensor& scores) const;
   Tensor run_dispatched(const Tensor& rows, const Tensor& scores) const;
@@ -57,7 +63,7 @@ class SparseMoe final : public FeedForward {
   Tensor down_;
   Tensor gate_up_bias_;
   Tensor down_bias_;
-  GatedMlp* shared_ = nullptr;
+  FeedForward* shared_ = nullptr;
   Linear* shared_gate_ = nullptr;
   std::array<const WeightAdapter*, 3> adapters_{};
 };

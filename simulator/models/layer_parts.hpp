@@ -5,8 +5,16 @@
 #include "simulator/models/batch.hpp"
 #include "simulator/models/module.hpp"
 #include "simulator/models/positions.hpp"
+#include <array>
+#include <memory>
 
 namespace memplan {
+
+// The keys and values that one layer lends to later ones.
+struct LentStates {
+  Tensor key;
+  Tensor value;
+};
 
 // What a forward pass collects from its layers.
 struct Collected {
@@ -16,6 +24,7 @@ struct Collected {
   std::vector<Tensor> tower_outputs;
   std::vector<Tensor> router_logits;
   std::vector<Tensor> hidden_states;
+  std::array<LentStates, 2> lent;  // of the full and the sliding layers
   Tensor embeddings;  // that the caller has made, and holds until the pass ends
 };
 
@@ -26,6 +35,17 @@ struct LayerInputs {
   RotaryTables rotary;             // unless each layer has its own
   Collected* collected = nullptr;  // none in a recomputation
 
+  Tensor own_embeddings;  // where each layer has some
+  LentStates borrowed;
+  // Stands for the dict through which the states are lent, which lives as long as any layer's checkpoint does.
+  std::shared_ptr<std::array<LentStates, 2>> lending;
+
+  // As a wrapper passes them on, which may be in a recomputation.
+  LayerInputs again() const {
+    LayerInputs copy = *this;
+    if (runtime().in_backward) copy.collected = nullptr;
+    return copy;
+  }
   bool caches() const { return collected != nullptr && collected->keeps_kv_cache; }
 };
 

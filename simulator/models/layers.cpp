@@ -18,6 +18,7 @@ Tensor rms_norm(const Tensor& input, const Tensor& weight, NormKind kind) {
   }
   Tensor hidden = to(input, DType::fp32);
   hidden = mul({hidden, inverse_rms(hidden)});
+  if (kind == NormKind::unweighted) return to(hidden, input.dtype());
   if (kind == NormKind::rms) return mul({weight, to(hidden, input.dtype())});
   if (kind == NormKind::fp32_weighting) return to(mul({weight, hidden}), input.dtype());
   hidden = mul({hidden, add_scalar(to(weight, DType::fp32))});
@@ -75,7 +76,8 @@ Tensor Convolution::operator()(const Tensor& x, const Shape& result) const {
 
 Norm::Norm(Module& parent, const std::string& name, Count width, NormKind kind, LigerParts liger, bool is_fused)
     : Module(parent, name), kind_(kind), liger_(liger), is_fused_(is_fused) {
-  add_parameter("weight", {width});
+  if (kind == NormKind::fp32_weighting && !runtime().behaviour.family_weighs_norms_in_fp32) kind_ = NormKind::rms;
+  if (kind != NormKind::unweighted) add_parameter("weight", {width});
   if (kind == NormKind::layer) add_parameter("bias", {width});
 }
 
@@ -84,6 +86,7 @@ Tensor Norm::operator()(const Tensor& x) const {
     if (kind_ == NormKind::layer) {
       return liger_.layer_norms ? liger_norm(input, weight(), bias(), true) : layer_norm(input, weight(), bias());
     }
+    if (kind_ == NormKind::unweighted) return rms_norm(input, {}, kind_);
     if (is_fused_) return fused_rms_norm(input, weight());
     return liger_.norms ? liger_norm(input, weight(), {}, liger_.norm_keeps_gradient)
                         : rms_norm(input, weight(), kind_);

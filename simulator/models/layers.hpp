@@ -46,6 +46,8 @@ class Embedding : public Module {
   Embedding(Module& parent, const std::string& name, Count vocabulary, Count width);
   Tensor operator()(const Tensor& ids) const;
 
+  using Module::weight;
+
   std::function<Tensor(const Tensor& ids, const Tensor& output)> adapter;  // returns the changed output
   bool scales_output = false;
   bool output_requires_grad = false;  // transformers' `enable_input_require_grads`

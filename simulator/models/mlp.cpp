@@ -39,6 +39,17 @@ Tensor GatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {
   });
 }
 
+UngatedMlp::UngatedMlp(Module& parent, const std::string& name, Count width, Count inner_width)
+    : FeedForward(parent, name), up_(*this, "up_proj", width, inner_width), down_(*this, "down_proj", inner_width, width),
+      activation_(*this, "act_fn") {}
+
+Tensor UngatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {
+  return call(x, [&](const Tensor& input) {
+    const Tensor activated = activation_.call(up_(input), squared_relu);
+    return down_(activated);
+  });
+}
+
 PlainMlp::PlainMlp(Module& parent, const std::string& name, const std::string& prefix, const Shape& widths,
                    Activation activation)
     : FeedForward(parent, name),

@@ -29,6 +29,19 @@ class GatedMlp final : public FeedForward {
   Gating gating_;
 };
 
+// modeling_nemotron_h.py, NemotronHMLP.
+class UngatedMlp final : public FeedForward {
+ public:
+  UngatedMlp(Module& parent, const std::string& name, Count width, Count inner_width);
+
+  Tensor operator()(const Tensor& x, Collected* collected) const override;
+
+ private:
+  Linear up_;
+  Linear down_;
+  Module activation_;
+};
+
 class PlainMlp final : public FeedForward {
  public:
   PlainMlp(Module& parent, const std::string& name, const std::string& prefix, const Shape& widths,

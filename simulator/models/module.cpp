@@ -3,7 +3,9 @@
 namespace memplan {
 namespace {
 
-std::string joined(const std::string& path, const std::string& name) { return path.empty() ? name : path + '.' + name; }
+std::string joined(const std::string& path, const std::string& name) {
+  return path.empty() || name.empty() ? path + name : path + '.' + name;
+}
 
 void note_name(const std::string& name) {
   Recording& recording = runtime().recording;

@@ -28,7 +28,7 @@ struct Parameter {
 class Module {
  public:
   explicit Module(DType dtype);  // the root
-  Module(Module& parent, const std::string& name);
+  Module(Module& parent, const std::string& name);  // Without a name, it only groups some of its parent's children.
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;
   virtual ~Module() = default;

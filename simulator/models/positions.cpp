@@ -38,16 +38,6 @@ Tensor additive_mask(Attention attention, const BatchShape& batch, Count window,
   return attention == Attention::sdpa ? empty_like("attention_mask", mask) : mask;
 }
 
-Tensor rotated(const Tensor& states, const RotaryTables& tables) {
-  const Shape over_heads{tables.cos.size(1), 1, tables.cos.size(2), tables.cos.size(3)};
-  const auto rotate_half = [&] {
-    const Tensor front = slice(states, -1, states.size(-1) / 2);
-    const Tensor back = slice(states, -1, states.size(-1) / 2);
-    return cat({neg(back), front});
-  };
-  return add({mul({states, tables.cos.alias(over_heads)}), mul({rotate_half(), tables.sin.alias(over_heads)})});
-}
-
 // Mirrors modeling_deepseek_v3.py, apply_rotary_pos_emb_interleave.
 Tensor rotated_in_pairs(const Tensor& states, const RotaryTables& tables) {
   const Shape half{tables.cos.size(1), 1, tables.cos.size(2), tables.cos.size(3) / 2};
@@ -74,12 +64,22 @@ RotaryTables rotary_tables(const BatchShape& batch, const Rotary& rotary, DType 
   if (rotary.kind == Rotary::Kind::complex) return {angles, angles};
   const Tensor cos = mul_scalar(empty_like("cos", angles));
   const Tensor sin = mul_scalar(empty_like("sin", angles));
-  if (rotary.kind == Rotary::Kind::in_fp32) return {cos, sin};
+  if (rotary.kind == Rotary::Kind::in_fp32 || rotary.kind == Rotary::Kind::fp32_tables) return {cos, sin};
   return {to(cos, dtype), to(sin, dtype)};
 }
 
 RotaryTables look_up_rotary_tables(const BatchShape& batch, const Rotary& rotary, DType dtype) {
   return {empty("index", table_shape(batch, rotary), dtype), empty("index", table_shape(batch, rotary), dtype)};
+}
+
+Tensor rotated(const Tensor& states, const RotaryTables& tables) {
+  const Shape over_heads{tables.cos.size(1), 1, tables.cos.size(2), tables.cos.size(3)};
+  const auto rotate_half = [&] {
+    const Tensor front = slice(states, -1, states.size(-1) / 2);
+    const Tensor back = slice(states, -1, states.size(-1) / 2);
+    return cat({neg(back), front});
+  };
+  return add({mul({states, tables.cos.alias(over_heads)}), mul({rotate_half(), tables.sin.alias(over_heads)})});
 }
 
 void rotate(Tensor& query, Tensor& key, const RotaryTables& given, const Rotary& rotary) {
@@ -111,6 +111,12 @@ void rotate(Tensor& query, Tensor& key, const RotaryTables& given, const Rotary&
       each([](const Tensor& x, const Tensor&) { return to(x, DType::fp32); });
       const std::array wide = states;
       each([&](const Tensor& x, const Tensor&) { return rotated(x, tables); });
+      each([](const Tensor& x, const Tensor& original) { return to(x, original.dtype()); });
+      break;
+    }
+    case Rotary::Kind::fp32_tables: {
+      each([&](const Tensor& x, const Tensor&) { return rotated(x, tables); });
+      const std::array wide = states;
       each([](const Tensor& x, const Tensor& original) { return to(x, original.dtype()); });
       break;
     }

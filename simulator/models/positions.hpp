@@ -16,6 +16,8 @@ struct RotaryTables {
 RotaryTables rotary_tables(const BatchShape& batch, const Rotary& rotary, DType dtype);
 // Picks the batch's rows from tables that older releases cache for the whole context.
 RotaryTables look_up_rotary_tables(const BatchShape& batch, const Rotary& rotary, DType dtype);
+Tensor rotated(const Tensor& states, const RotaryTables& tables);
+
 // Replaces the query and the key, [batch, heads, length, head_dim], with their rotations (each family's
 // apply_rotary_pos_emb).
 void rotate(Tensor& query, Tensor& key, const RotaryTables& tables, const Rotary& rotary);

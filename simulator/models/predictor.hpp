@@ -31,6 +31,7 @@ struct Batch {
   Tensor position_ids;
   Tensor image_pixels;
   Tensor frame_pixels;
+  Tensor audio_features;
   Tensor received;  // from the stage before, in a pipeline
 };
 

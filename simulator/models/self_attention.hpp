@@ -23,6 +23,8 @@ class SelfAttention final : public TokenMixer {
  private:
   Heads project(const Tensor& hidden, Tensor& kept) const;
   Tensor as_heads(Operand states, const Norm* norm) const;
+  Tensor as_values(Operand states) const;
+  void adjust(Heads& heads) const;
   RotaryTables own_rotary_tables(const BatchShape& batch, const Tensor& value) const;
 
   const ModelSpec& model_;
@@ -35,28 +37,7 @@ class SelfAttention final : public TokenMixer {
   Module* rotary_emb_ = nullptr;
   Norm* q_norm_ = nullptr;
   Norm* k_norm_ = nullptr;
-};
-
-// DeepSeek's attention, whose keys and values come from one narrow projection (modeling_deepseek_v3.py,
-// DeepseekV3Attention).
-class LatentAttention final : public TokenMixer {
- public:
-  LatentAttention(Module& parent, const ModelSpec& model, const AttentionSpec& spec, NormKind norm, Attention kind);
-  Tensor operator()(const Tensor& hidden, const LayerInputs& inputs, Tensor& weights) const override;
-
- private:
-  struct LowRank {
-    Linear* down = nullptr;
-    Norm* norm = nullptr;
-    Linear* up = nullptr;
-  };
-
-  const ModelSpec& model_;
-  const AttentionSpec& spec_;
-  Attention kind_;
-  LowRank query_;
-  LowRank key_value_;
-  Linear* o_proj_ = nullptr;
+  Norm* late_norm_ = nullptr;
 };
 
 }  // namespace memplan

@@ -12,7 +12,6 @@
 namespace memplan {
 namespace {
 
-constexpr Count kFlashLargestHead = 256;
 constexpr Count kFlashRowTile = 128;
 constexpr Count kEfficientStatisticsTile = 32;
 constexpr Count kEfficientBiasAlignment = 16;

@@ -5,6 +5,7 @@
 
 namespace memplan {
 
+constexpr Count kFlashLargestHead = 256;
 constexpr Count kEfficientMaskAlignment = 8;
 
 enum class SdpaKernel { flash, efficient, math, ascend_fused };

@@ -122,6 +122,15 @@ Tensor add_in_place(const Tensor& sum, const Tensor& other) {
   return y;
 }
 
+Tensor scale_in_place(const Tensor& x) {
+  Tensor y = x.detach();
+  spend_in_place(x.bytes());
+  const Tensor scale = without_data({}, x.dtype());
+  on_backward(y, {x}, {scale},
+              [](const Node&, const Tensor& grad) { return Gradients{unary("mul", grad)}; });
+  return y;
+}
+
 Tensor mask_in_place(const Tensor& x) {
   Tensor y = x.detach();
   spend_in_place(x.bytes());
@@ -131,6 +140,7 @@ Tensor mask_in_place(const Tensor& x) {
 
 Tensor silu(Operand input) { return pointwise("silu", input.take(), false); }
 Tensor gelu(Operand input) { return pointwise("gelu", input.take(), false); }
+Tensor squared_relu(Operand input) { return square(pointwise("relu", input.take(), true)); }
 Tensor clamp(Operand input) { return pointwise("clamp", input.take(), false); }
 Tensor sigmoid(Operand input) { return pointwise("sigmoid", input.take(), true); }
 Tensor softplus(Operand input) { return pointwise("softplus", autocast_up(input.take()), false); }

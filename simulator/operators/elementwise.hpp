@@ -7,6 +7,7 @@ namespace memplan {
 Tensor add(Operands inputs);
 Tensor add_in_place(const Tensor& sum, const Tensor& other);
 Tensor mask_in_place(const Tensor& x);  // `masked_fill_`
+Tensor scale_in_place(const Tensor& x);  // by a tensor with one element
 Tensor sub(Operands inputs);
 Tensor mul(Operands inputs);
 Tensor linear_map(const char* op, Operand input);  // such as a masking: its backward needs neither input nor output
@@ -18,6 +19,7 @@ Tensor rsqrt(Operand input);
 Tensor silu(Operand input);
 Tensor gelu(Operand input);
 Tensor quick_gelu(Operand input);
+Tensor squared_relu(Operand input);
 Tensor clamp(Operand input);
 Tensor sigmoid(Operand input);
 Tensor softplus(Operand input);

@@ -42,9 +42,8 @@ Gradients linear_backward(const Node& node, const Tensor& grad) {
   return grads;
 }
 
-Tensor bmm(const Tensor& a, const Tensor& b) {
-  const Matrices matrices{a.size(1), a.size(2), b.size(2), a.size(0)};
-  Tensor y = product("bmm", a.shape().with(-1, b.size(-1)), a.dtype(), matrices);
+Tensor batched_product(const Tensor& a, const Tensor& b, const Shape& result, const Matrices& matrices) {
+  Tensor y = product("bmm", result, a.dtype(), matrices);
   on_backward(y, {a, b}, {saved_if(b.requires_grad(), a), saved_if(a.requires_grad(), b)},
               [matrices](const Node& node, const Tensor& grad) {
                 Gradients grads;
@@ -116,7 +115,9 @@ Tensor matmul(Operands inputs) {
   const Count matrices = a.numel() / (a.size(-2) * a.size(-1));
   const Tensor a_stack = reshape(a, {matrices, a.size(-2), a.size(-1)});
   const Tensor b_stack = reshape(b, {matrices, b.size(-2), b.size(-1)});
-  return reshape(bmm(a_stack, b_stack), a.shape().with(-1, b.size(-1)));
+  const Tensor stack = batched_product(a_stack, b_stack, a_stack.shape().with(-1, b.size(-1)),
+                                       {a.size(-2), a.size(-1), b.size(-1), matrices});
+  return reshape(stack, a.shape().with(-1, b.size(-1)));
 }
 
 // It is not on autocast's list, and what it saves of the weights is a view, which outlasts their release by ZeRO-3.
@@ -132,6 +133,13 @@ Tensor grouped_linear(const Tensor& rows, const Tensor& weights) {
   const Tensor no_bias;
   on_backward(y, {x, no_bias, weights}, saved, &linear_backward<false>);
   return y;
+}
+
+Tensor batched_linear(const Tensor& rows, const Tensor& weights) {
+  const Tensor w = autocast_down(weights);
+  const Tensor x = autocast_down(rows);
+  const Matrices matrices{x.size(1), x.size(2), w.size(1), x.size(0)};
+  return batched_product(x, w, x.shape().with(-1, w.size(1)), matrices);
 }
 
 Tensor convolution(Operand input, const Tensor& weight, const Tensor& bias, const Shape& result) {

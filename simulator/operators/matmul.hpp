@@ -31,6 +31,7 @@ Tensor product(const char* op, const Shape& shape, DType dtype, const Matrices& 
 Tensor linear(Operand input, const Tensor& weight, const Tensor& bias);
 Tensor matmul(Operands inputs);                                    // [..., n, k] by [..., k, m]
 Tensor grouped_linear(const Tensor& rows, const Tensor& weights);  // by [experts, out, in]
+Tensor batched_linear(const Tensor& rows, const Tensor& weights);  // `bmm` of [experts, rows, in] by the same
 Tensor convolution(Operand input, const Tensor& weight, const Tensor& bias, const Shape& result);
 Tensor embedding(const Tensor& ids, const Tensor& weight);
 

@@ -53,7 +53,7 @@ Tensor offloaded(const Block::Forward& forward, const Tensor& hidden, const Tens
   const Tensor on_host = empty("checkpoint", hidden.shape(), hidden.dtype(), Place::pinned);
   transfer(hidden.bytes(), Place::pinned);
   Tensor output = run_with_grad(false, forward, hidden, mask);
-  const auto recompute = [forward, mask, dtype = runtime().autocast](const Node& node, const Tensor& grad) {
+  const auto recompute = [forward, mask = mask ? mask.detach() : mask, dtype = runtime().autocast](const Node& node, const Tensor& grad) {
     const Autocast autocast(dtype);
     const Tensor input = empty_like("checkpoint", node.saved[0]);
     transfer(input.bytes(), Place::pinned);
@@ -225,7 +225,7 @@ void enable_fsdp_checkpointing(CausalLm& model, const Fsdp& fsdp) {
 void enable_checkpointing(CausalLm& model, const Job& job) {
   const Block::Wrapper wrapper = wrapper_for(job);
   for (Block* block : model.all<Block>()) {
-    const bool is_apart = job.recipe.tower && dynamic_cast<VisionBlock*>(block) != nullptr;
+    const bool is_apart = job.recipe.tower && dynamic_cast<TowerBlock*>(block) != nullptr;
     if (!(is_apart ? job.recipe.tower->checkpoints && job.tuning != Tuning::none : job.checkpoints)) continue;
     if (seems_to_train(*block, job)) {
       block->wrapper = wrapper;

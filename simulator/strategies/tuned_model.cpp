@@ -86,6 +86,7 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
       model_(spec_, kernels_for(job, spec)),
       base_(model_.parameters()),
       total_parameters_(numel_of(base_)) {
+  for (const IdleWeights& idle : spec.idle_weights) total_parameters_ += idle.numel;
   if (spec.quantization.packs()) quantize();
   apply_tuning(model_, job, *scenario.trainer);
   const bool peft_asks_for_gradients = job.checkpoints && job.tuning == Tuning::lora && !spec.quantization.packs();
@@ -305,6 +306,10 @@ void TunedModel::merge_adapter(const Lora& lora) const {
 }
 
 void TunedModel::load_buffers() const {
+  for (const IdleWeights& idle : spec_.idle_weights) {
+    idle_.push_back(buffer("weight", Role::weights, idle.numel, idle.are_fp32 ? DType::fp32 : spec_.dtype));
+  }
+  if (job_.recipe.drops_idle_weights) idle_.clear();
   for (const Parameter& buffer : model_.buffers) give_data(buffer, buffer.tensor.dtype());
 }
 

@@ -70,8 +70,10 @@ class TunedModel {
   Parameters trainable_;
   std::vector<const Linear*> quantized_;
   mutable std::vector<Tensor> scales_;  // of those, once loaded
+  mutable std::vector<Tensor> idle_;
   Holding holding_{[this](References& references) {
     references.add(Holder::parameters, scales_);
+    references.add(Holder::parameters, idle_);
     for (const Parameter& buffer : model_.buffers) references.add(Holder::parameters, buffer.tensor);
   }};
 };

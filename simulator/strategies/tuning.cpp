@@ -22,16 +22,19 @@ namespace {
 using Names = std::vector<std::string>;
 
 // Parts of the names of a vision-language model's modules.
-Names projector_names() { return {"visual.merger", "multi_modal_projector"}; }
+Names projector_names() { return {"visual.merger", "multi_modal_projector", "embed_vision", "embed_audio", "audio_tower.proj"}; }
 
 Names frozen_names(const ModelSpec& spec, const FrozenParts& frozen) {
   if (!spec.vision) return {};
   Names names = frozen.projector ? projector_names() : Names();
   if (frozen.tower) {
-    names.insert(names.end(), {"visual.pos_embed", "visual.patch_embed", "visual.blocks", "vision_tower"});
+    names.insert(names.end(), {"visual.pos_embed", "visual.patch_embed", "visual.blocks", "vision_tower", "vision_model", "audio_tower"});
+  }
+  if (frozen.tower && frozen.projector_has_deepstack) {
+    names.insert(names.end(), {"visual.embeddings", "visual.post_", "visual.downsample"});
   }
   if (frozen.projector_has_deepstack ? frozen.projector : frozen.tower) names.emplace_back("visual.deepstack");
-  if (frozen.language_model) names.insert(names.end(), {"language_model", "lm_head"});
+  if (frozen.language_model) names.insert(names.end(), {spec.names.decoder + std::string("."), spec.names.head});
   return names;
 }
 
@@ -148,7 +151,7 @@ std::vector<Module*> adapted_layers(const CausalLm& model, const Job& job, const
   };
   const AdaptedParameters parameters = adapted_parameters(job, spec, runtime().behaviour);
   Names passed_over = frozen_names(spec, parts_without_adapters(job));
-  passed_over.emplace_back("visual.patch_embed");
+  passed_over.insert(passed_over.end(), {"visual.patch_embed", "projection_norm"});
   std::vector<Module*> layers;
   for (Module* module : model.modules()) {
     const std::string& name = module->name();

@@ -77,7 +77,7 @@ void warn_of_stacked_experts(Scenario& scenario) {
   const ModelSpec& model = scenario.model;
   const Job& job = scenario.job;
   if (!scenario.stacks_experts()) return;
-  const bool has_older_form = !model.stacks_experts(false) && model.family->first_release < Version{5};
+  const bool has_older_form = !model.stacks_experts(false) && model.first_release < Version{5};
   const std::string older = has_older_form ? "; --stack transformers=4.57.1 has them as linear layers" : "";
   const auto names_experts = [](const std::string& name) {
     return name == "gate_proj" || name == "up_proj" || name == "down_proj";

@@ -89,11 +89,11 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
                                   is_doubtful ? Severity::doubt : Severity::crash});
     }
   }
-  if (const Family& family = *scenario.model.family; !stack.is_at_least("transformers", family.first_release)) {
+  if (const ModelSpec& model = scenario.model; !stack.is_at_least("transformers", model.first_release)) {
     scenario.hazards.push_back(
         {"model_not_in_version",
          fmt::format("transformers {} has no {} models, which came in {}", stack.versions.at("transformers"),
-                     family.type, fmt::join(family.first_release, "."))});
+                     model.family->type, fmt::join(model.first_release, "."))});
   }
   if (reads_router_weight_directly(scenario) && scenario.model.quantization.method == Quantization::Method::bnb4) {
     scenario.hazards.push_back({"model_cannot_load",

@@ -17,7 +17,7 @@ namespace memplan {
 namespace {
 
 // A job may run without these.
-constexpr std::array<const char*, 5> kOptional = {"deepspeed", "flash-attn", "flash-linear-attention", "liger-kernel",
+constexpr std::array<const char*, 6> kOptional = {"deepspeed", "flash-attn", "flash-linear-attention", "liger-kernel", "mamba-ssm",
                                                   "bitsandbytes"};
 
 Versions parse_named(const std::vector<std::string>& entries) {
@@ -57,7 +57,7 @@ std::optional<std::string> transformers_of_the_time(const Versions& known, const
   if (known.contains("transformers")) return rows[row_of("transformers", known.at("transformers"))].at("transformers");
   if (!known.contains("torch")) return std::nullopt;
   std::size_t row = row_of("torch", known.at("torch"));
-  while (row + 1 < rows.size() && parse_version(rows[row].at("transformers")) < model.family->first_release) ++row;
+  while (row + 1 < rows.size() && parse_version(rows[row].at("transformers")) < model.first_release) ++row;
   return rows[row].at("transformers");
 }
 
@@ -208,7 +208,7 @@ std::vector<Versions> alternatives_to(const std::string& library, const Stack& s
     if (version == parse_version(stack.versions.at(library)) || !accepted.accepts(text)) continue;
     // transformers 5 needs PEFT 0.18.
     const bool goes_with_others =
-        version >= model.family->first_release && (version[0] < 5 || stack.is_at_least("peft", {0, 18}));
+        version >= model.first_release && (version[0] < 5 || stack.is_at_least("peft", {0, 18}));
     if (library != "transformers" || goes_with_others) found.push_back({{library, text}});
   }
   return found;

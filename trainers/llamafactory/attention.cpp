@@ -31,7 +31,7 @@ Attention read_attention(const Sources& sources) {
   } else if (name == "fa2" && has_flash) {
     wanted = Attention::flash;
   } else if (name == "auto" || name == "fa2") {
-    wanted = model.uses_remote_code ? Attention::sdpa : default_attention(sources);
+    wanted = default_attention(sources);
   }
   const bool has_sdpa = is_cuda ? stack.behaviour.has_sdpa : stack.behaviour.ascend_has_sdpa;
   if (wanted == Attention::sdpa && !has_sdpa) wanted = Attention::eager;

@@ -29,7 +29,7 @@ bool takes_pictures(const Sources& sources) {
 
 // transformers' modeling_qwen3_vl.py, compute_3d_position_ids. Of Qwen's models, only Qwen2.5-VL does without them.
 bool needs_token_types(const ModelSpec& model, const Stack& stack) {
-  return model.vision && model.vision->frames > 1 && model.family->type != "qwen2_5_vl" &&
+  return model.vision && model.vision->places_patches() && !model.audio && model.family->type != "qwen2_5_vl" &&
          stack.is_at_least("transformers", {5, 4});
 }
 
@@ -42,7 +42,7 @@ Media read_media(const Sources& sources, const Job& job) {
     throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
-  if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: " + model.name + " takes no video");
+  if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: video is not modelled for " + model.name);
   if (!takes_pictures(sources)) {
     if (!request.asks_for_pictures()) return {};
     train.fail(job.is<Pretraining>() ? "stage" : "template",
@@ -50,7 +50,9 @@ Media read_media(const Sources& sources, const Job& job) {
   }
   Media media = media_of(request, read_picture_limits(train), tower, sources.tokens.has_value());
   // data/collator.py, MultiModalDataCollatorForSeq2Seq.__call__, adds a white image to a batch that has none.
-  if (!job.is<Chat>()) media.dummy = square_picture(64, tower);
+  if (job.is<Chat>()) return media;
+  media.dummy = square_picture(64, tower);
+  media.dummy_audio_tokens = 2;  // and a tenth of a second of silence
   return media;
 }
 

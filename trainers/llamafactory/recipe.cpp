@@ -56,6 +56,8 @@ Loss loss_of(const Objective& objective, const Release& release) {
 Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, const Stack& stack) {
   const Release release(stack);
   return {
+      // model/loader.py, load_model, keeps only an Omni model's thinker.
+      .drops_idle_weights = true,
       // model/adapter.py, init_adapter. ZeRO-3 loads the weights in its own way, and they are not cast.
       .widens_trainable = !job.is<Chat>() && !is_pure_bf16(train, job),
       .fsdp_shards_reference = release.shards_reference_under_fsdp(),

@@ -51,7 +51,7 @@ PictureLimits read_picture_limits(const Sources& sources) {
 
 // template/templates/qwen.py, _post_encode. Qwen3-VL's tower also feeds the decoder's layers, so it stays in the model.
 bool is_embedded_ahead(const ModelSpec& model) {
-  return model.vision && !model.vision->has_fixed_size() && model.vision->deepstack_blocks.empty();
+  return model.vision && model.vision->places_patches() && model.vision->deepstack_blocks.empty();
 }
 
 Media read_media(const Sources& sources) {
@@ -62,14 +62,14 @@ Media read_media(const Sources& sources) {
     throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
-  if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: " + model.name + " takes no video");
+  if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: video is not modelled for " + model.name);
   Media media = media_of(request, read_picture_limits(sources), tower, sources.tokens.has_value());
   // template/base.py, _get_inputs_embeds_hf, shows the tower a black picture where a batch has none, and
   // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so for Qwen3-VL under DeepSpeed, and in a few releases
   // always.
   const Release release(sources.stack);
   const bool is_patched = sources.deepspeed || (release.since({3, 10, 3}) && !release.since({4}));
-  if (is_embedded_ahead(model) || (!tower.has_fixed_size() && is_patched)) {
+  if (is_embedded_ahead(model) || (tower.places_patches() && is_patched)) {
     media.dummy = square_picture(56, tower);
   }
   media.dummy_takes_tokens = false;

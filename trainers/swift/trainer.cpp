@@ -104,7 +104,7 @@ class Swift final : public BaseTrainer {
     if (train.text("quant_method") == "bnb" || train.text("optim").ends_with("bit")) {
       needed.emplace_back("bitsandbytes");
     }
-    if (sources.model->vision && !sources.model->vision->has_fixed_size()) needed.emplace_back("qwen-vl-utils");
+    if (sources.model->vision && sources.model->vision->places_patches()) needed.emplace_back("qwen-vl-utils");
     return needed;
   }
 

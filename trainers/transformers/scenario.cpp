@@ -27,7 +27,7 @@ Media read_media(const Sources& sources) {
   }
   if (!sources.media.asks_for_pictures()) return {};
   throw InputError("--image-size, --images, --video-frames: " + model.name +
-                   (model.vision ? " takes no video" : " takes only text"));
+                   (model.vision ? " is modelled without video" : " takes only text"));
 }
 
 void refuse_for_weights(const Fields& train, const Scenario& scenario) {

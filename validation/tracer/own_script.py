@@ -1,6 +1,7 @@
 """A plain script on transformers' Trainer, as people write them, which runs for a few optimizer steps."""
 
 import dataclasses
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 import transformers
 
 from validation import launch_script
-from validation.tracer import launch, training
+from validation.tracer import launch, pictures, training
 
+TOWERS = r".*(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|embed_vision|embed_audio).*"
 TOKEN = 2
 
 
@@ -32,6 +34,7 @@ class ScriptArguments:
     freeze_vision_tower: bool = False
     pad_to_multiple_of: int = 1
     image_side: int = 0  # of the one picture in each sample
+    audio_seconds: int = 0
 
 
 def parser() -> Any:
@@ -51,8 +54,9 @@ def load_model(script: ScriptArguments, settings: Any) -> Any:
         )
     kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(script.model_name_or_path, **options)
-    if script.freeze_vision_tower:
-        model.model.visual.requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if script.freeze_vision_tower and re.fullmatch(TOWERS, name):
+            parameter.requires_grad_(False)
     if script.load_in_4bit:
         model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if settings.gradient_checkpointing and script.use_lora:
@@ -67,7 +71,7 @@ def add_adapters(model: Any, script: ScriptArguments) -> Any:
         r=script.lora_r,
         lora_dropout=script.lora_dropout,
         target_modules="all-linear" if names == ["all-linear"] else names,
-        exclude_modules=r".*visual.*" if script.freeze_vision_tower else None,
+        exclude_modules=TOWERS if script.freeze_vision_tower else None,
         modules_to_save=script.modules_to_save,
         use_dora=script.use_dora,
     )
@@ -77,20 +81,15 @@ def add_adapters(model: Any, script: ScriptArguments) -> Any:
 def sample(script: ScriptArguments, config: Any, tokens: int) -> dict[str, torch.Tensor]:
     """One row of a batch, with its padding."""
     ids: list[int] = []
-    picture = {}
-    if script.image_side:
-        tower = config.vision_config
-        side = script.image_side // tower.patch_size
-        ids = [config.vision_start_token_id, *[config.image_token_id] * (side**2 // 4), config.vision_end_token_id]
-        # A view of one number, since a dataset reads a picture only when its batch is made.
-        pixels = torch.zeros(()).expand(side**2, 3 * tower.temporal_patch_size * tower.patch_size**2)
-        picture = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, side, side]])}
+    media: pictures.Inputs = {}
+    for make, size in ((pictures.picture, script.image_side), (pictures.sound, script.audio_seconds)):
+        own_ids, inputs = make(config, size) if size else ([], {})
+        ids, media = ids + own_ids, media | inputs
     padding = -tokens % script.pad_to_multiple_of
     row = torch.tensor([ids + [TOKEN] * (tokens + padding - len(ids))])
-    if picture and not transformers.__version__.startswith("4"):
-        picture["mm_token_type_ids"] = (row == config.image_token_id).int()
+    media |= pictures.token_types(config, row, bool(script.image_side))
     mask = torch.tensor([[1] * tokens + [0] * padding])
-    return {"input_ids": row, "attention_mask": mask, "labels": torch.full_like(row, TOKEN)} | picture
+    return {"input_ids": row, "attention_mask": mask, "labels": torch.full_like(row, TOKEN)} | media
 
 
 def collate(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -120,13 +119,14 @@ def keys() -> list[str]:
 
 
 def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: training.Mark) -> int:
-    """`command` is the side of a picture, if the samples have one. Returns the number of trainable parameters."""
+    """`command` is the side of each sample's picture, a comma and its seconds of sound. Returns the number of trainable parameters."""
     training.prepare(args, devices, mark)
     if args.get("eval_strategy", "no") != "no":
         args.update(eval_strategy="steps", eval_steps=training.STEPS - 1)
     with tempfile.TemporaryDirectory() as scratch:
         args.update(output_dir=scratch, report_to="none", save_strategy="no", max_steps=training.STEPS + 1)
-        args.update(dataloader_pin_memory=False, remove_unused_columns=False, image_side=int(command or 0))
+        args.update(dataloader_pin_memory=False, remove_unused_columns=False)
+        args.update(zip(("image_side", "audio_seconds"), map(int, filter(None, command.split(","))), strict=False))
         script, settings = parser().parse_dict(args)
         model = load_model(script, settings)
         rows = [sample(script, model.config, tokens)] * devices
