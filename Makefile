@@ -49,8 +49,13 @@ lint: tools
 	scripts/lint.sh
 
 validate: tools
+ifdef MODEL
+	validation/setup.sh transformers
+	$(PYTHON) -m validation family "$(MODEL)"
+else
 	validation/setup.sh $(TRAINER)
 	$(PYTHON) -m validation random --trainer $(TRAINER) $(VALIDATE)
+endif
 
 measure: build/venv/installed
 	$(PYTHON) -m validation bundle build/memplan-measure.tar.gz

@@ -100,7 +100,8 @@ void add_job_options(CLI::App& command, Request& request) {
   add_number<Count>(command, "--images", request.media.images, 0, kMostPictures, "Every sample holds this many images");
   add_number<Count>(command, "--video-frames", request.media.video_frames, 1, kMostPictures,
                     "Every sample holds a video of this many frames");
-  add_number<Count>(command, "--audio-seconds", request.media.audio_seconds, 1, kMostPictures, "Every sample holds this much sound");
+  add_number<Count>(command, "--audio-seconds", request.media.audio_seconds, 1, kMostPictures,
+                    "Every sample holds this much sound");
 }
 
 void add_hardware_options(CLI::App& command, Request& request, const char* fallback) {

@@ -10,12 +10,26 @@ from pathlib import Path
 
 import yaml
 
-from validation import accuracy, batches, diff, differential, keys, long_runs, plans, speed, stack, trainers, trial
+from validation import (
+    accuracy,
+    batches,
+    diff,
+    differential,
+    keys,
+    long_runs,
+    new_family,
+    plans,
+    speed,
+    stack,
+    trainers,
+    trial,
+)
 from validation.cases import LINEAR_ATTENTION_KERNELS, Case, recorded_cases, write_job
 from validation.events import read_events
 from validation.measure import bundle, results
 from validation.random_fsdp import draw_fsdp_job
 from validation.random_jobs import draw_job
+from validation.random_recent import draw_recent_job
 
 
 def seed_of(options: argparse.Namespace) -> int:
@@ -25,6 +39,8 @@ def seed_of(options: argparse.Namespace) -> int:
 
 
 def draw_case(options: argparse.Namespace, seed: int, number: int) -> Case:
+    if options.recent:
+        return draw_recent_job(seed, number)
     if options.trainer != "llamafactory":
         return trainers.trainer_named(options.trainer).draw_job(seed, number)
     return (draw_fsdp_job if options.fsdp else draw_job)(seed, number, options.stack or stack.DEFAULT_STACK)
@@ -43,7 +59,7 @@ def run_random(options: argparse.Namespace) -> bool:
         folder = (options.keep or Path(scratch)).resolve()
         seed = seed_of(options)
         cases = [draw_case(options, seed, number) for number in options.only or range(options.count)]
-        return trial.run(cases, folder, options.record, not options.no_plans)
+        return trial.run(cases, folder, options.record, not (options.no_plans or options.recent))
 
 
 def run_plans(options: argparse.Namespace) -> bool:
@@ -107,6 +123,11 @@ def run_diff(options: argparse.Namespace) -> bool:
     return True
 
 
+def run_family(options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        return new_family.run(options.model, Path(scratch))
+
+
 def run_bundle(options: argparse.Namespace) -> bool:
     bundle.build(options.out)
     return True
@@ -156,6 +177,7 @@ def parse() -> argparse.Namespace:
     command.add_argument("--no-plans", action="store_true", help="only trace and compare")
     command.add_argument("--only", type=int, nargs="+", metavar="N", help="trace only the jobs of these numbers")
     command.add_argument("--fsdp", action="store_true", help="draw FSDP jobs, whose plans are not parsed")
+    command.add_argument("--recent", action="store_true", help="draw recent families and methods; no plans either")
     command.add_argument("--keep", type=Path, metavar="DIR", help="leave each job's files and trace here")
     command.add_argument("--record", type=Path, metavar="FILE", help="write the traced cases here")
     command.set_defaults(run=run_random)
@@ -210,6 +232,10 @@ def parse() -> argparse.Namespace:
     command.add_argument("--linear-attention-kernels", action="store_true", help="with flash-linear-attention")
     command.add_argument("--smallest", type=float, default=4, metavar="MIB", help="ignore less than this (default: 4)")
     command.set_defaults(run=run_diff)
+
+    command = commands.add_parser("family", help="trace a cut-down copy of a model against the nearest family")
+    command.add_argument("model", type=Path, help="a folder with its config.json")
+    command.set_defaults(run=run_family)
 
     command = commands.add_parser("bundle", help="build the bundle that measures jobs on a real accelerator")
     command.add_argument("out", type=Path, help="a .tar.gz")

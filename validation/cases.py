@@ -81,9 +81,11 @@ def merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_config(case: Case) -> dict[str, Any]:
-    config = merged(catalog()[case["model"]], case.get("dimensions", {}))
+    config = merged(case.get("config") or catalog()[case["model"]], case.get("dimensions", {}))
     if config["model_type"] in ("qwen2_vl", "qwen2_5_vl"):
         config |= QWEN2_VL_EXTRAS
+    if "thinker_config" in config:
+        config = merged(config, {"thinker_config": {"vision_start_token_id": 151652}})
     config.pop("auto_map", None)  # The checkpoint's own code is not here, so transformers' runs.
     return {key: value for key, value in config.items() if (key, value) != ("quantization_config", None)}
 

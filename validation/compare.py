@@ -25,6 +25,8 @@ def options_for(case: Case) -> list[str]:
     options = ["--device", case.get("device", "a100-80gb"), "--devices", str(case["devices"])]
     if versions := (case.get("stack") or {}) | case.get("kernels", {}):
         options += ["--stack", ",".join(f"{name}={version}" for name, version in versions.items())]
+    if "family" in case:
+        options += ["--assume-family", case["family"]]
     if "nodes" in case:
         options += ["--nodes", str(case["nodes"])]
     if case.get("image"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from validation.cases import Case, model_config
 from validation.random_methods import OLD_STACKS, STAGES, as_chat, draw_methods
-from validation.random_models import DENSE, draw_model
+from validation.random_models import DENSE, DrawnModel, draw_model
 from validation.stack import DEFAULT_STACK, named_stacks
 
 KEEP_CACHE_IN_TRAINING = ("4.41", "4.46")
@@ -101,10 +101,10 @@ def draw_rare_settings(draw: random.Random, case: Case) -> None:
         train["pure_bf16"] = True
 
 
-def draw_job(seed: int, number: int, stack: str = DEFAULT_STACK) -> Case:
+def draw_job(seed: int, number: int, stack: str = DEFAULT_STACK, drawn: DrawnModel | None = None) -> Case:
     """`stack` names a row of stacks/llamafactory.tsv."""
     draw = random.Random(f"{seed}-{number}")
-    model, dimensions = draw_model(draw, stack)
+    model, dimensions = drawn or draw_model(draw, stack)
     config = model_config({"model": model, "dimensions": dimensions})
     family = config["model_type"]
     train = {"stage": draw.choice(STAGES)} | draw_tuning(draw, family)
@@ -125,7 +125,7 @@ def draw_job(seed: int, number: int, stack: str = DEFAULT_STACK) -> Case:
     case["deepspeed"] = draw_deepspeed(draw) if draw.random() < 0.6 else None
     if case["deepspeed"] and "loraplus_lr_ratio" not in train and draw.random() < 0.15:
         case["deepspeed_sections"] = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
-    train |= draw_precision(draw, case, config.get("text_config", config)["torch_dtype"])
+    train |= draw_precision(draw, case, config.get("torch_dtype") or config["text_config"]["torch_dtype"])
     case["devices"] = draw.choice([1, 2, 3, 4, 8, 16, 64] if case["deepspeed"] else [1, 1, 2, 8])
     case["tokens"] = draw_batches(draw, train)
     draw_rare_settings(draw, case)

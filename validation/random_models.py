@@ -6,6 +6,8 @@ from typing import Any
 from validation.cases import catalog
 from validation.cut_down import EXPERT_COUNTS, cut_down, decoder_of
 
+DrawnModel = tuple[str, dict[str, Any]]
+
 DENSE = ["llama", "mistral", "qwen2", "qwen3"]
 FAMILIES_SINCE = {
     "4.41": ["llama", "mistral", "qwen2", "mixtral", "phi3", "qwen2_moe", "gemma"],
@@ -64,7 +66,7 @@ def draw_dimensions(draw: random.Random, config: dict[str, Any]) -> dict[str, An
     return cut_down(config, layers=draw.randint(4, 7), experts=draw.choice([16, 32]), blocks=draw.randint(2, 6))
 
 
-def draw_model(draw: random.Random, stack: str) -> tuple[str, dict[str, Any]]:
+def draw_model(draw: random.Random, stack: str) -> DrawnModel:
     """A name from the catalog, and what to change in its config.json."""
     families = families_of(stack)
     family = draw.choice([name for name in families if name in DENSE] if draw.random() < 0.35 else families)

@@ -23,6 +23,7 @@ install_environment() {
   optional triton triton==3.6.0
   optional flash-linear-attention fla-core==0.5.0 flash-linear-attention==0.5.0
   optional bitsandbytes bitsandbytes==0.49.2
+  optional galore-torch galore-torch==1.0 apollo-torch==1.0.3  # Both are on the path of a job that uses either.
 }
 
 install_stacks() {

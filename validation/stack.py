@@ -58,7 +58,7 @@ def optional_libraries(case: Case) -> list[str]:
         names.append(f"liger-kernel-{case['stack']['liger-kernel']}")
     if names or "triton" in wanted:
         names.append("triton")
-    return names + ["bitsandbytes"] * ("bitsandbytes" in wanted)
+    return names + [name for name in ("bitsandbytes", "galore-torch") if name in wanted]
 
 
 def trainer_options(case: Case) -> list[str]:

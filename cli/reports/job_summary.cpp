@@ -20,7 +20,12 @@ std::string method_in_words(const Scenario& scenario) {
 const char* objective_of(const Job& job) {
   return std::visit(
       Overloaded{[](Supervised) { return "sft"; }, [](Pretraining) { return "pt"; }, [](Dpo) { return "dpo"; },
-                 [](Kto) { return "kto"; }, [](RewardModelling) { return "rm"; }, [](Chat) { return "chat"; }},
+                 [](Kto) { return "kto"; }, [](RewardModelling) { return "rm"; },
+                 [](const Chat& chat) {
+                   return chat.task == Chat::Task::conversation ? "chat"
+                          : chat.task == Chat::Task::merging    ? "export"
+                                                                : "predict";
+                 }},
       job.objective);
 }
 
@@ -63,8 +68,9 @@ std::string job_as_text(const Scenario& scenario, bool has_ranks) {
                                                 of(Setting::objective, objective_of(job)),
                                                 of(Setting::model, scenario.model.name))};
   if (!job.is<Chat>()) parts.push_back(of(Setting::tuning, method_in_words(scenario)));
-  parts.push_back(scenario.tokens ? grouped(*scenario.tokens) + " tokens"
-                                  : of(Setting::cutoff, grouped(job.cutoff) + " tokens"));
+  if (!job.only_merges())
+    parts.push_back(scenario.tokens ? grouped(*scenario.tokens) + " tokens"
+                                    : of(Setting::cutoff, grouped(job.cutoff) + " tokens"));
   if (!job.is<Chat>()) parts.push_back(of(Setting::micro_batch, fmt::format("batch {}", job.batch)));
   if (has_ranks) {
     parts.push_back(marked(fmt::format("{} device{}", grouped(cluster.ranks), cluster.ranks == 1 ? "" : "s"),

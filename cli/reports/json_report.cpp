@@ -8,6 +8,7 @@
 #include "cli/reports/job_summary.hpp"
 #include "model_specs/hardware/speed_constants.hpp"
 #include "model_specs/job/trainer.hpp"
+#include "simulator/loops/training.hpp"
 #include "support/secrets.hpp"
 
 namespace memplan {
@@ -306,7 +307,8 @@ std::string diagnosis_as_json(const Diagnosis& diagnosis) {
 
 std::string models_as_json(const std::vector<ModelSpec>& models) {
   Json list = Json::array();
-  for (const ModelSpec& model : models) list.push_back({{"name", model.name}, {"family", model.family->type}});
+  for (const ModelSpec& model : models)
+    list.push_back({{"name", model.name}, {"family", model.family->type}, {"parameters", count_parameters(model)}});
   return printed({{"schema", kSchema}, {"models", list}});
 }
 

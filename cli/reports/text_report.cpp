@@ -13,6 +13,7 @@
 #include "cli/reports/words.hpp"
 #include "model_specs/hardware/speed_constants.hpp"
 #include "model_specs/job/trainer.hpp"
+#include "simulator/loops/training.hpp"
 
 namespace memplan {
 namespace {
@@ -76,6 +77,7 @@ std::string reason(const Report& report) {
     }
   }
   text += dataset_as_text(report);
+  if (scenario.job.only_merges()) return text;
   if (report.max_tokens == 0) return text + line("No sample is short enough to fit safely");
   if (scenario.job.is<Chat>()) {
     return text + line("Conversations of up to {} tokens are safe{} (this one has {})", grouped(report.max_tokens),
@@ -100,7 +102,7 @@ std::string breakdown(const RoleBytes& bytes) {
   const Bytes largest = bytes[roles.front()];
   std::string text;
   for (const std::size_t role : roles) {
-    if (bytes[role] < kGiB / 20 && bytes[role] < largest) break;
+    if (bytes[role] == 0 || (bytes[role] < kGiB / 20 && bytes[role] < largest)) break;
     std::string bar;
     for (Bytes i = ceil_div(bytes[role], ceil_div(largest, kLongestBar)); i > 0; --i) bar += "█";
     text += line("  {:18}{:>11}  {}", in_words(static_cast<Role>(role)), gib(bytes[role]), bar);
@@ -195,11 +197,12 @@ std::string findings_as_text(const Report& report) {
 }
 
 std::string models_as_text(const std::vector<ModelSpec>& models) {
-  std::string text =
-      line("{:30}{:14}{:>7}{:>8}{:>12}{:>9}", "model", "family", "layers", "hidden", "vocabulary", "context");
+  std::string text = line("{:30}{:16}{:>11}{:>7}{:>8}{:>12}{:>10}", "model", "family", "parameters", "layers", "hidden",
+                          "vocabulary", "context");
   for (const ModelSpec& model : models) {
-    text += line("{:30}{:14}{:7}{:8}{:12}{:9}", model.name, model.family->type, model.depth(), model.hidden_size,
-                 model.vocabulary, model.context_length);
+    text += line("{:30}{:16}{:10.2f}B{:7}{:8}{:12}{:10}", model.name, model.family->type,
+                 static_cast<double>(count_parameters(model)) / 1e9, model.depth(), model.hidden_size, model.vocabulary,
+                 model.context_length);
   }
   return text;
 }

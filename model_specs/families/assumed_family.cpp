@@ -31,9 +31,10 @@ constexpr std::array kSigns = {
     Sign{"capped attention scores", "attn_logit_softcapping",
          [](const ModelSpec& model) { return model.attention() != nullptr && model.attention()->caps_scores; }},
     Sign{"state-space or convolution layers", "mamba ssm_ state_size hybrid_ conv_L_cache",
-[](const ModelSpec& model) { return model.mamba() != nullptr; }},
+         [](const ModelSpec& model) { return model.mamba() != nullptr; }},
     Sign{"another model inside it", "audio_config thinker_config llm_config language_config encoder_layers"},
-    Sign{"embeddings in each layer", "per_layer_input", [](const ModelSpec& model) { return model.layer_embeddings.width > 0; }},
+    Sign{"embeddings in each layer", "per_layer_input",
+         [](const ModelSpec& model) { return model.layer_embeddings.width > 0; }},
     Sign{"sparse attention", "index_topk", [](const ModelSpec& model) { return model.has_sparse_attention(); }},
 };
 

@@ -17,7 +17,7 @@ enum class Activation { one_kernel, quick_gelu };  // SiLU and GELU make the sam
 
 enum class Projections { separate, sliced, split };  // how the query, key and value are cut from a joint projection
 
-enum class EmbeddingScaling { none, in_decoder, in_embedding };
+enum class EmbeddingScaling { none, in_decoder, in_embedding, after_embedding };
 enum class LossKind { standard, unwidened, z_loss, widened, widened_for_a_moment, masked, masked_unwidened, chunked };
 enum class QkNorm { none, of_each_head, of_all_heads, after_rotation };  // The last has no weights.
 enum class QueryScaling { none, in_own_dtype, in_fp32 };                 // by the token's position
@@ -35,7 +35,8 @@ struct Rotary {
 };
 
 struct ExpertsSpec {
-  // `scaled` is Gemma 4's, whose experts stand beside the MLP. `dense` is Llama 4's, which gives every expert all tokens.
+  // `scaled` is Gemma 4's, whose experts stand beside the MLP. `dense` is Llama 4's, which gives every expert all
+  // tokens.
   enum class Router { softmax, sigmoid, fp32_linear, fp32_sigmoid, biased, scaled, dense };
   Count count = 0;
   Count per_token = 0;
@@ -85,7 +86,7 @@ struct AttentionSpec {
   Count kv_heads = 0;
   Count head_dim = 0;
   Count value_dim = 0;  // where it is not `head_dim`; such values are also scaled
-  Count window = 0;  // if it slides
+  Count window = 0;     // if it slides
   Projections projections = Projections::separate;
   std::optional<LatentSpec> latent;  // The keys and values then come from one narrow projection.
   std::optional<KeySharing> sharing;

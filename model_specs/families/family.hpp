@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "model_specs/families/blocks.hpp"
-#include "model_specs/versions/version.hpp"
 #include "model_specs/families/towers.hpp"
+#include "model_specs/versions/version.hpp"
 
 namespace memplan {
 
@@ -57,6 +57,7 @@ struct Ecosystem {
   bool takes_liger_cross_entropy = true;
   FusedKernels ascend_kernels{.norms = true, .swiglu = true};  // that torch_npu has for its modules
   bool has_megatron_model = false;
+  bool has_unsloth_model = false;  // written by hand (unsloth/models/loader.py, FastLanguageModel.from_pretrained)
   // The classes to wrap under FSDP, where `_no_split_modules` has named one that the model lacks.
   std::string_view fsdp_units;
   Version names_its_units_since{};  // in transformers

@@ -83,9 +83,13 @@ VisionSpec siglip(const Fields& top) {
   const Fields config = top.section("vision_config");
   if (config.flag("vision_use_head", true)) config.fail("vision_use_head", "a pooling head is not modelled");
   VisionSpec tower{.kind = VisionSpec::Kind::siglip,
- .names = {.tower = "vision_tower", .blocks = "encoder.layers", .first_norm = "layer_norm1", .second_norm = "layer_norm2",
- .attention = "self_attn", .projections = {"q_proj", "k_proj", "v_proj", "out_proj"}},
- .has_patch_bias = true,
+                   .names = {.tower = "vision_tower",
+                             .blocks = "encoder.layers",
+                             .first_norm = "layer_norm1",
+                             .second_norm = "layer_norm2",
+                             .attention = "self_attn",
+                             .projections = {"q_proj", "k_proj", "v_proj", "out_proj"}},
+                   .has_patch_bias = true,
                    .depth = config.count("num_hidden_layers", 12, kLayers),
                    .width = config.required_count("hidden_size", kWidth),
                    .inner_width = config.required_count("intermediate_size", kWidth),

@@ -8,7 +8,6 @@
 namespace memplan {
 namespace {
 
-
 // transformers/models/gemma4/modeling_gemma4.py.
 
 constexpr std::string_view kDefaults = R"({"vocab_size": 262144, "head_dim": 256, "num_key_value_heads": 4,
@@ -35,7 +34,8 @@ void share_keys(const Fields& config, ModelSpec& model) {
   const Count first = model.depth() - config.count("num_kv_shared_layers", 0, {0, model.depth() - 1});
   for (Count i = first; i < model.depth(); ++i) {
     LayerSpec& layer = model.layers[i];
-    if (std::ranges::count(model.layers.begin(), model.layers.begin() + first, layer.window(), &LayerSpec::window) == 0) {
+    if (std::ranges::count(model.layers.begin(), model.layers.begin() + first, layer.window(), &LayerSpec::window) ==
+        0) {
       config.fail("num_kv_shared_layers", "each kind of layer must come once before the layers that share keys");
     }
     std::get<AttentionSpec>(layer.mixer).sharing = {.borrows = true};
@@ -54,15 +54,19 @@ ModelSpec gemma4_text(const Fields& config) {
   AttentionSpec attention = read_attention(config);
   attention.sharing.emplace();
   attention.qk_norm = QkNorm::of_each_head;
-  ModelSpec model = read_decoder(config, {.norm = NormKind::fp32_weighting, .mixer = attention,
-      .feed_forward = has_experts ? FeedForwardSpec(read_routed(config)) : read_mlp(config), .scales_output = true});
+  ModelSpec model =
+      read_decoder(config, {.norm = NormKind::fp32_weighting,
+                            .mixer = attention,
+                            .feed_forward = has_experts ? FeedForwardSpec(read_routed(config)) : read_mlp(config),
+                            .scales_output = true});
   std::vector<bool> slides = read_layer_types(config, "sliding_attention", 6, model.depth());
   slides.back() = false;  // configuration_gemma4.py, Gemma4TextConfig.__post_init__
   slide_layers(model, slides, config.required_count("sliding_window", kPositions));
   for (LayerSpec& layer : model.layers) {
     if (layer.window() == 0) widen_full_layer(config, std::get<AttentionSpec>(layer.mixer));
   }
-  model.rotary = {.dim = attention.head_dim, .differs_by_layer_kind = true,
+  model.rotary = {.dim = attention.head_dim,
+                  .differs_by_layer_kind = true,
                   .dim_of_full_layers = model.layers.back().attention()->head_dim};
   share_keys(config, model);
   model.layer_embeddings = {config.count("vocab_size_per_layer_input", 262144, kVocabulary),
@@ -123,18 +127,18 @@ void read_audio(const Fields& top, ModelSpec& model) {
 }  // namespace
 
 std::vector<Family> gemma4_families() {
-  const Family text{.type = "gemma4_text", .first_release = {5, 5}, .read = gemma4_text, .defaults = kDefaults,
-           .own_keys = {{"top_k_experts", "num_experts_per_tok"}},
-           .versions = {.shares_loss_since = {5, 7}, .liger_knows_it_since = {0, 8}},
-           .ecosystem = {.liger = {.loss = true, .norms = true, .mlp = true, .norm_keeps_gradient = true,
-                                   .patches_built_qk_norms = true},
-                         .peft_finds_experts_since = kNever}};
+  const Family text{.type = "gemma4_text",
+                    .first_release = {5, 5},
+                    .read = gemma4_text,
+                    .defaults = kDefaults,
+                    .own_keys = {{"top_k_experts", "num_experts_per_tok"}},
+                    .versions = {.shares_loss_since = {5, 6}},
+                    .ecosystem = {.peft_finds_experts_since = kNever}};
   Family whole = text;
   whole.type = "gemma4";
   whole.read = gemma4;
   whole.read_tower = read_tower;
   whole.read_rest = read_audio;
-  whole.versions.liger_knows_it_since = {0, 8, 1};
   return {text, whole};
 }
 

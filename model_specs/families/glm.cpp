@@ -1,9 +1,9 @@
 // transformers/models/glm, glm4, glm4v and glm4_moe. The GLM models with remote code are in chatglm.cpp.
 
 #include "model_specs/families/deepseek.hpp"
+#include "model_specs/families/qwen2.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
-#include "model_specs/families/qwen2.hpp"
 
 namespace memplan {
 namespace {
@@ -52,10 +52,20 @@ VisionSpec glm4v_tower(const Fields& top) {
   if (config.flag("attention_bias")) config.fail("attention_bias", "not modelled in this tower");
   const Count patch = config.count("patch_size", 14, kPatch);
   const Count side = config.count("image_size", 336, {patch, 4096}) / patch;
-  return read_qwen_tower(top, {.kind = VisionSpec::Kind::glm, .norm = NormKind::rms, .has_gated_mlp = true,
-     .has_biases = false, .has_patch_bias = true, .has_input_hook = false, .returns_last_hidden = true,
-     .width = config.count("hidden_size", 1536, kWidth), .inner_width = config.count("out_hidden_size", 4096, kWidth),
-     .projector_width = config.count("intermediate_size", 13696, kWidth), .patch = patch, .positions = side * side}, 24);
+  return read_qwen_tower(top,
+                         {.kind = VisionSpec::Kind::glm,
+                          .norm = NormKind::rms,
+                          .has_gated_mlp = true,
+                          .has_biases = false,
+                          .has_patch_bias = true,
+                          .has_input_hook = false,
+                          .returns_last_hidden = true,
+                          .width = config.count("hidden_size", 1536, kWidth),
+                          .inner_width = config.count("out_hidden_size", 4096, kWidth),
+                          .projector_width = config.count("intermediate_size", 13696, kWidth),
+                          .patch = patch,
+                          .positions = side * side},
+                         24);
 }
 
 ModelSpec glm4_moe(const Fields& config) {
@@ -74,8 +84,12 @@ std::vector<Family> glm_families() {
            .defaults = kDefaults,
            .versions = kVersions,
            .ecosystem = {.liger = {.loss = true, .norms = true, .mlp = true, .norm_keeps_gradient = true}}},
-          {.type = "glm4v", .first_release = {4, 54}, .read = glm4v, .read_tower = glm4v_tower, .defaults = kDefaults,
- .versions = kVersions},
+          {.type = "glm4v",
+           .first_release = {4, 54},
+           .read = glm4v,
+           .read_tower = glm4v_tower,
+           .defaults = kDefaults,
+           .versions = kVersions},
           {.type = "glm4_moe",
            .first_release = {4, 54},
            .read = glm4_moe,

@@ -1,13 +1,12 @@
 #include <algorithm>
 
+#include "model_specs/families/deepseek.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
 #include "support/fields.hpp"
-#include "model_specs/families/deepseek.hpp"
 
 namespace memplan {
 namespace {
-
 
 // transformers/models/glm4_moe_lite (GLM-4.7-Flash) and glm_moe_dsa (GLM-5). Both have DeepSeek-V3's layers.
 
@@ -39,9 +38,13 @@ ModelSpec glm_moe_dsa(const Fields& config) {
 }  // namespace
 
 std::vector<Family> glm5_families() {
-  return {{.type = "glm4_moe_lite", .first_release = {5}, .read = glm4_moe_lite,
+  return {{.type = "glm4_moe_lite",
+           .first_release = {5},
+           .read = glm4_moe_lite,
            .defaults = R"({"q_lora_rank": 768, "n_shared_experts": 1})"},
-          {.type = "glm_moe_dsa", .first_release = {5, 2}, .read = glm_moe_dsa,
+          {.type = "glm_moe_dsa",
+           .first_release = {5, 2},
+           .read = glm_moe_dsa,
            .defaults = R"({"q_lora_rank": 2048, "n_shared_experts": 1})"}};
 }
 

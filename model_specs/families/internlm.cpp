@@ -7,7 +7,6 @@
 namespace memplan {
 namespace {
 
-
 // InternLM 2 and 3: modeling_internlm2.py and modeling_internlm3.py in the checkpoint's folder.
 
 // Remote code does not change with transformers. These limits are those of the helpers that it shares with other
@@ -23,8 +22,16 @@ ModelSpec internlm2(const Fields& config) {
   // InternLM2Config has a key of its own for the kernel, which is eager unless it is set.
   model.attention_kernels = {Attention::eager, Attention::sdpa, Attention::flash};
   model.head.loss = LossKind::widened;
-  model.names = {.embedding = "tok_embeddings", .first_norm = "attention_norm", .attention = "attention", .qkv = "wqkv",
-                 .output = "wo", .second_norm = "ffn_norm", .mlp = "feed_forward", .gate = "w1", .up = "w3", .down = "w2",
+  model.names = {.embedding = "tok_embeddings",
+                 .first_norm = "attention_norm",
+                 .attention = "attention",
+                 .qkv = "wqkv",
+                 .output = "wo",
+                 .second_norm = "ffn_norm",
+                 .mlp = "feed_forward",
+                 .gate = "w1",
+                 .up = "w3",
+                 .down = "w2",
                  .head = "output"};
   return model;
 }

@@ -23,7 +23,10 @@ std::vector<Family> llama_families() {
   return {{.type = "llama",
            .read = llama,
            .versions = kVersions,
-           .ecosystem = {.liger = kWholeLiger, .has_megatron_model = true, .peft_targets = "q_proj,v_proj"},
+           .ecosystem = {.liger = kWholeLiger,
+                         .has_megatron_model = true,
+                         .has_unsloth_model = true,
+                         .peft_targets = "q_proj,v_proj"},
            .flash_takes_padded_cache = true}};
 }
 

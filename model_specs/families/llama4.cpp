@@ -8,7 +8,6 @@
 namespace memplan {
 namespace {
 
-
 // transformers/models/llama4/modeling_llama4.py. Most layers attend within chunks, and the others have no positions.
 
 constexpr std::string_view kDefaults = R"({"num_key_value_heads": 8, "head_dim": 128, "attention_chunk_size": 8192,
@@ -55,18 +54,21 @@ ModelSpec llama4_text(const Fields& config) {
 VisionSpec read_tower(const Fields& top) {
   const Fields config = top.section("vision_config");
   VisionSpec tower{.kind = VisionSpec::Kind::llama4,
-     .names = {.tower = "vision_model", .blocks = "model.layers", .first_norm = "input_layernorm",
-               .second_norm = "post_attention_layernorm", .attention = "self_attn",
-               .projections = {"q_proj", "k_proj", "v_proj", "o_proj"}},
-     .depth = config.count("num_hidden_layers", 34, kLayers),
-     .width = config.required_count("hidden_size", kWidth),
-     .inner_width = config.count("intermediate_size", 5632, kWidth),
-     .projector_width = config.count("projector_output_dim", 4096, kWidth),
-     .heads = config.count("num_attention_heads", 16, kHeads),
-     .channels = config.count("num_channels", 3, kPatch),
-     .patch = config.count("patch_size", 14, kPatch),
-     .merge = std::lround(1 / config.number("pixel_shuffle_ratio", 0.5, 0.125, 1)),
-     .most_tiles = 16};  // image_processing_llama4.py, `max_patches`
+                   .names = {.tower = "vision_model",
+                             .blocks = "model.layers",
+                             .first_norm = "input_layernorm",
+                             .second_norm = "post_attention_layernorm",
+                             .attention = "self_attn",
+                             .projections = {"q_proj", "k_proj", "v_proj", "o_proj"}},
+                   .depth = config.count("num_hidden_layers", 34, kLayers),
+                   .width = config.required_count("hidden_size", kWidth),
+                   .inner_width = config.count("intermediate_size", 5632, kWidth),
+                   .projector_width = config.count("projector_output_dim", 4096, kWidth),
+                   .heads = config.count("num_attention_heads", 16, kHeads),
+                   .channels = config.count("num_channels", 3, kPatch),
+                   .patch = config.count("patch_size", 14, kPatch),
+                   .merge = std::lround(1 / config.number("pixel_shuffle_ratio", 0.5, 0.125, 1)),
+                   .most_tiles = 16};  // image_processing_llama4.py, `max_patches`
   tower.fixed_side = config.count("image_size", 448, {tower.patch * tower.merge, 4096}) / tower.patch;
   return tower;
 }
@@ -82,9 +84,12 @@ void name_parts(const Fields& /*top*/, ModelSpec& model) {
 }  // namespace
 
 std::vector<Family> llama4_families() {
-  const Family text{.type = "llama4_text", .first_release = {4, 51}, .read = llama4_text, .defaults = kDefaults,
-     .versions = {.layers_checkpoint_themselves_since = {4, 53}, .shares_loss_since = {5, 17}},
-     .ecosystem = {.peft_targets = "q_proj,v_proj", .peft_finds_experts_since = kNever}};
+  const Family text{.type = "llama4_text",
+                    .first_release = {4, 51},
+                    .read = llama4_text,
+                    .defaults = kDefaults,
+                    .versions = {.layers_checkpoint_themselves_since = {4, 53}, .shares_loss_since = {5, 17}},
+                    .ecosystem = {.peft_targets = "q_proj,v_proj", .peft_finds_experts_since = kNever}};
   Family whole = text;
   whole.type = "llama4";
   whole.read_tower = read_tower;

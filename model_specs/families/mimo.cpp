@@ -1,13 +1,12 @@
 #include <algorithm>
 
+#include "model_specs/families/deepseek.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
 #include "support/fields.hpp"
-#include "model_specs/families/deepseek.hpp"
 
 namespace memplan {
 namespace {
-
 
 // transformers/models/mimo_v2_flash. Its config class does not read the checkpoint's `hybrid_layer_pattern`,
 // `moe_layer_freq` or `swa_*`, and builds the same layers from rules of its own.
@@ -37,7 +36,9 @@ ModelSpec mimo_v2_flash(const Fields& config) {
 }  // namespace
 
 std::vector<Family> mimo_families() {
-  return {{.type = "mimo_v2_flash", .first_release = {5, 13}, .read = mimo_v2_flash,
+  return {{.type = "mimo_v2_flash",
+           .first_release = {5, 13},
+           .read = mimo_v2_flash,
            .defaults = R"({"num_key_value_heads": 4, "head_dim": 192, "sliding_window": 128,
              "partial_rotary_factor": 0.334})",
            .ecosystem = {.peft_finds_experts_since = kNever}}};

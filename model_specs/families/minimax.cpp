@@ -7,7 +7,6 @@
 namespace memplan {
 namespace {
 
-
 // transformers/models/minimax_m2/modeling_minimax_m2.py.
 
 ModelSpec minimax_m2(const Fields& config) {
@@ -24,7 +23,9 @@ ModelSpec minimax_m2(const Fields& config) {
 }  // namespace
 
 std::vector<Family> minimax_families() {
-  return {{.type = "minimax_m2", .first_release = {5}, .read = minimax_m2,
+  return {{.type = "minimax_m2",
+           .first_release = {5},
+           .read = minimax_m2,
            .defaults = R"({"num_key_value_heads": 8, "head_dim": 128})"}};
 }
 

@@ -54,6 +54,7 @@ std::vector<Family> mistral_families() {
                          .takes_liger_cross_entropy = false,
                          .ascend_kernels = {.norms = true},
                          .has_megatron_model = true,
+                         .has_unsloth_model = true,
                          .peft_targets = "q_proj,v_proj"}},
           {.type = "mixtral",
            .first_release = {4, 36},

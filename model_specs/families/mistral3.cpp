@@ -1,13 +1,12 @@
 #include <algorithm>
 
+#include "model_specs/families/mistral.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
 #include "support/fields.hpp"
-#include "model_specs/families/mistral.hpp"
 
 namespace memplan {
 namespace {
-
 
 // transformers/models/mistral3 and ministral3, with the tower of pixtral/modeling_pixtral.py. Mistral Small 3,
 // Magistral, Devstral and Ministral 3 are of these.
@@ -23,17 +22,23 @@ VisionSpec pixtral(const Fields& top) {
   top.choice("vision_feature_layer", {"-1"});
   const Fields config = top.section("vision_config");
   VisionSpec tower{.kind = VisionSpec::Kind::pixtral,
-     .names = {.tower = "vision_tower", .blocks = "transformer.layers", .first_norm = "attention_norm",
-               .second_norm = "ffn_norm", .attention = "attention",
-               .projections = {"q_proj", "k_proj", "v_proj", "o_proj"}, .mlp = "feed_forward"},
-     .norm = NormKind::rms, .has_gated_mlp = true, .has_biases = false,
-     .depth = config.count("num_hidden_layers", 24, kLayers),
-     .width = config.count("hidden_size", 1024, kWidth),
-     .inner_width = config.count("intermediate_size", 4096, kWidth),
-     .heads = config.count("num_attention_heads", 16, kHeads),
-     .channels = config.count("num_channels", 3, kPatch),
-     .patch = config.count("patch_size", 14, kPatch),
-     .merge = top.count("spatial_merge_size", 2, {1, 8})};
+                   .names = {.tower = "vision_tower",
+                             .blocks = "transformer.layers",
+                             .first_norm = "attention_norm",
+                             .second_norm = "ffn_norm",
+                             .attention = "attention",
+                             .projections = {"q_proj", "k_proj", "v_proj", "o_proj"},
+                             .mlp = "feed_forward"},
+                   .norm = NormKind::rms,
+                   .has_gated_mlp = true,
+                   .has_biases = false,
+                   .depth = config.count("num_hidden_layers", 24, kLayers),
+                   .width = config.count("hidden_size", 1024, kWidth),
+                   .inner_width = config.count("intermediate_size", 4096, kWidth),
+                   .heads = config.count("num_attention_heads", 16, kHeads),
+                   .channels = config.count("num_channels", 3, kPatch),
+                   .patch = config.count("patch_size", 14, kPatch),
+                   .merge = top.count("spatial_merge_size", 2, {1, 8})};
   tower.most_side = config.count("image_size", 1540, {tower.patch * tower.merge, 4096}) / tower.patch;
   return tower;
 }
@@ -41,10 +46,16 @@ VisionSpec pixtral(const Fields& top) {
 }  // namespace
 
 std::vector<Family> mistral3_families() {
-  return {{.type = "ministral3", .first_release = {5}, .read = ministral3,
+  return {{.type = "ministral3",
+           .first_release = {5},
+           .read = ministral3,
            .defaults = R"({"num_key_value_heads": 8, "head_dim": 128})"},
-          {.type = "mistral3", .first_release = {4, 50}, .read = nullptr, .read_tower = pixtral,
-           .versions = {.layers_checkpoint_themselves_since = {4, 53}}, .decoders = {"mistral", "ministral3"}}};
+          {.type = "mistral3",
+           .first_release = {4, 50},
+           .read = nullptr,
+           .read_tower = pixtral,
+           .versions = {.layers_checkpoint_themselves_since = {4, 53}},
+           .decoders = {"mistral", "ministral3"}}};
 }
 
 }  // namespace memplan

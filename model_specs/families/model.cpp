@@ -15,6 +15,12 @@ const Block* first(const std::vector<LayerSpec>& layers, Slot LayerSpec::*slot) 
 
 }  // namespace
 
+Count ModelSpec::idle_parameters() const {
+  Count total = 0;
+  for (const IdleWeights& idle : idle_weights) total += idle.numel;
+  return total;
+}
+
 bool ModelSpec::offers(Attention kernel) const { return std::ranges::count(attention_kernels, kernel) > 0; }
 
 const AttentionSpec* ModelSpec::attention() const { return first<AttentionSpec>(layers, &LayerSpec::mixer); }

@@ -29,7 +29,7 @@ struct ModelSpec {
   std::string name;
   std::string source;  // the config.json that was read, or `catalog`
   const Family* family = nullptr;
-  Version first_release{};  // of transformers that has the family, and its decoder's
+  Version first_release{};    // of transformers that has the family, and its decoder's
   DType dtype = DType::bf16;  // that the weights are loaded as
   Quantization quantization;
   ModuleNames names;
@@ -61,6 +61,7 @@ struct ModelSpec {
   std::set<Count> expert_breaks;  // The job may tune each of these experts otherwise than the one before it.
 
   Count depth() const { return std::ssize(layers); }
+  Count idle_parameters() const;
   bool offers(Attention kernel) const;
 
   // The first block of each kind; null if no layer has one.

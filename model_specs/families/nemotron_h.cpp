@@ -1,22 +1,24 @@
 #include <algorithm>
 
+#include "model_specs/families/deepseek.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
 #include "support/fields.hpp"
-#include "model_specs/families/deepseek.hpp"
 
 namespace memplan {
 namespace {
-
 
 // transformers/models/nemotron_h/modeling_nemotron_h.py. Each layer is a single block: Mamba 2, attention without
 // positions, an MLP or experts.
 
 MambaSpec read_mamba(const Fields& config) {
   const MambaSpec mamba{.heads = config.count("mamba_num_heads", 128, kHeads),
-     .head_dim = config.count("mamba_head_dim", 64, kHeads), .groups = config.count("n_groups", 8, kHeads),
-     .state = config.count("ssm_state_size", 128, kHeads), .kernel = config.count("conv_kernel", 4, kPatch),
-     .chunk = config.count("chunk_size", 128, kHeads), .has_convolution_bias = config.flag("use_conv_bias", true)};
+                        .head_dim = config.count("mamba_head_dim", 64, kHeads),
+                        .groups = config.count("n_groups", 8, kHeads),
+                        .state = config.count("ssm_state_size", 128, kHeads),
+                        .kernel = config.count("conv_kernel", 4, kPatch),
+                        .chunk = config.count("chunk_size", 128, kHeads),
+                        .has_convolution_bias = config.flag("use_conv_bias", true)};
   if (mamba.heads % mamba.groups != 0) config.fail("n_groups", "must divide mamba_num_heads");
   return mamba;
 }
@@ -69,17 +71,27 @@ ModelSpec nemotron_h(const Fields& config) {
                   .final_norm = NormKind::fp32_weighting,
                   .head = {.widens_logits = true}};
   for (const std::string& kind : read_kinds(config)) model.layers.push_back(read_layer(config, kind));
-  model.names = {.embedding = "embeddings", .first_norm = "norm", .attention = "mixer", .second_norm = "norm",
-                 .mlp = "mixer", .norm = "norm_f", .layer_class = "NemotronHBlock", .experts_class = "NemotronHMoE"};
+  model.names = {.embedding = "embeddings",
+                 .first_norm = "norm",
+                 .attention = "mixer",
+                 .second_norm = "norm",
+                 .mlp = "mixer",
+                 .norm = "norm_f",
+                 .layer_class = "NemotronHBlock",
+                 .experts_class = "NemotronHMoE"};
   return model;
 }
 
 }  // namespace
 
 std::vector<Family> nemotron_h_families() {
-  return {{.type = "nemotron_h", .first_release = {5, 3}, .read = nemotron_h,
+  return {{.type = "nemotron_h",
+           .first_release = {5, 3},
+           .read = nemotron_h,
            .defaults = R"({"num_key_value_heads": 8, "head_dim": 128})",
-           .own_keys = {{"mamba_n_groups", "n_groups"}, {"mamba_d_conv", "conv_kernel"}, {"mamba_chunk_size", "chunk_size"},
+           .own_keys = {{"mamba_n_groups", "n_groups"},
+                        {"mamba_d_conv", "conv_kernel"},
+                        {"mamba_chunk_size", "chunk_size"},
                         {"mamba_conv_bias", "use_conv_bias"}},
            .versions = {.checkpoints_since = {5, 7}, .weighs_norms_in_fp32_since = {5, 18}},
            .ecosystem = {.peft_finds_experts_since = kNever}}};

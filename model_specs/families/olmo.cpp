@@ -7,7 +7,6 @@
 namespace memplan {
 namespace {
 
-
 // transformers/models/olmo2 and olmo3. Their norms come after each block, and not before it.
 
 ModelSpec olmo2(const Fields& config) {
@@ -15,7 +14,9 @@ ModelSpec olmo2(const Fields& config) {
   attention.qk_norm = QkNorm::of_all_heads;
   ModelSpec model = read_decoder(config, {NormKind::fp32_weighting, attention, read_mlp(config)});
   model.rotary.kind = Rotary::Kind::fp32_tables;
-  model.names = {.first_norm = nullptr, .second_norm = nullptr, .attention_output_norm = "post_attention_layernorm",
+  model.names = {.first_norm = nullptr,
+                 .second_norm = nullptr,
+                 .attention_output_norm = "post_attention_layernorm",
                  .mlp_output_norm = "post_feedforward_layernorm"};
   return model;
 }
@@ -31,12 +32,11 @@ ModelSpec olmo3(const Fields& config) {
 }  // namespace
 
 std::vector<Family> olmo_families() {
-  constexpr LigerParts kLiger{.loss = true, .norms = true, .rotary = true, .mlp = true, .norm_keeps_gradient = true};
-  return {{.type = "olmo2", .first_release = {4, 47}, .read = olmo2,
-           .versions = {.layers_checkpoint_themselves_since = {4, 53}, .liger_knows_it_since = {0, 5, 4}},
-           .ecosystem = {.liger = kLiger}},
-          {.type = "olmo3", .first_release = {4, 57}, .read = olmo3, .versions = {.liger_knows_it_since = {0, 6, 4}},
-           .ecosystem = {.liger = kLiger}}};
+  return {{.type = "olmo2",
+           .first_release = {4, 47},
+           .read = olmo2,
+           .versions = {.layers_checkpoint_themselves_since = {4, 53}}},
+          {.type = "olmo3", .first_release = {4, 57}, .read = olmo3}};
 }
 
 }  // namespace memplan

@@ -6,10 +6,25 @@
 
 namespace memplan {
 
+namespace {
+
+Quantization read_bitsandbytes(const Fields& section) {
+  const bool has_4_bits = section.flag("load_in_4bit");
+  return {.method = has_4_bits ? Quantization::Method::bnb4 : Quantization::Method::bnb8,
+          .bits = has_4_bits ? 4 : 8,
+          .quantizes_scales = has_4_bits && section.flag("bnb_4bit_use_double_quant"),
+          .packs_into_bytes = section.text("bnb_4bit_quant_storage", "uint8") == "uint8",
+          .spared = section.list("llm_int8_skip_modules"),
+          .is_in_checkpoint = true};
+}
+
+}  // namespace
+
 Quantization read_checkpoint_quantization(const Fields& config) {
   using enum Quantization::Method;
   if (!config.is_active("quantization_config")) return {};
   const Fields section = config.section("quantization_config");
+  if (section.flag("load_in_4bit") || section.flag("load_in_8bit")) return read_bitsandbytes(section);
   if (!section.has("quant_method")) section.fail("quant_method", "missing; add it");
   const std::string name = section.choice("quant_method", {"gptq", "awq", "fp8", "mxfp4"});
   if (name == "fp8" || name == "mxfp4") return {.method = dequantized};

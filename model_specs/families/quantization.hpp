@@ -21,6 +21,8 @@ struct Quantization {
   bool packs_into_bytes = false;    // bitsandbytes' default; otherwise its 4 bits pose as `compute_dtype`
   std::vector<std::string> spared;  // parts of module names
   bool spares_routers = false;      // Checkpoints always do.
+  bool is_in_checkpoint = false;    // bitsandbytes has then nothing to quantize as it loads.
+  bool takes_stacked_experts = false;
 
   bool packs() const { return method != Method::none && method != Method::dequantized; }
   bool is_bitsandbytes() const { return method == Method::bnb4 || method == Method::bnb8; }

@@ -79,6 +79,7 @@ std::vector<Family> qwen3_families() {
            .ecosystem = {.liger = kWholeLiger,
                          .ascend_kernels = kAscend,
                          .has_megatron_model = true,
+                         .has_unsloth_model = true,
                          .peft_targets = "q_proj,v_proj"}},
           {.type = "qwen3_moe",
            .first_release = {4, 51},

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "model_specs/families/blocks.hpp"
-#include "support/fields.hpp"
 #include "model_specs/families/towers.hpp"
+#include "support/fields.hpp"
 
 namespace memplan {
 

@@ -1,13 +1,12 @@
 #include <algorithm>
 
+#include "model_specs/families/qwen2.hpp"
 #include "model_specs/families/read_blocks.hpp"
 #include "model_specs/families/registry.hpp"
 #include "support/fields.hpp"
-#include "model_specs/families/qwen2.hpp"
 
 namespace memplan {
 namespace {
-
 
 // transformers/models/qwen2_5_omni. What trains is its thinker: Qwen2.5-VL with an audio tower. The parts that speak
 // are loaded with it.
@@ -77,17 +76,23 @@ void read_audio_and_speech(const Fields& top, ModelSpec& model) {
   read_audio(top.section("thinker_config"), model);
   if (!top.flag("enable_audio_output", true)) return;
   const Fields speech = top.section("token2wav_config");
-  model.idle_weights = {{count_talker(top.section("talker_config"))},
-     {count_diffusion(speech.section("dit_config")) + count_vocoder(speech.section("bigvgan_config")), true}};
+  model.idle_weights = {
+      {count_talker(top.section("talker_config"))},
+      {count_diffusion(speech.section("dit_config")) + count_vocoder(speech.section("bigvgan_config")), true}};
 }
 
 }  // namespace
 
 std::vector<Family> qwen_omni_families() {
-  const Family thinker{.type = "qwen2_5_omni_thinker", .first_release = {4, 52}, .read = qwen2_vl, .read_tower = read_tower,
-     .versions = {.calls_attention_functions_since = {4, 53}, .flash_takes_grouped_heads_since = {4, 53},
-                  .layers_checkpoint_themselves_since = {4, 53}, .keeps_last_logits_since = kNever},
-     .read_rest = read_audio};
+  const Family thinker{.type = "qwen2_5_omni_thinker",
+                       .first_release = {4, 52},
+                       .read = qwen2_vl,
+                       .read_tower = read_tower,
+                       .versions = {.calls_attention_functions_since = {4, 53},
+                                    .flash_takes_grouped_heads_since = {4, 53},
+                                    .layers_checkpoint_themselves_since = {4, 53},
+                                    .keeps_last_logits_since = kNever},
+                       .read_rest = read_audio};
   Family whole = thinker;
   whole.type = "qwen2_5_omni";
   whole.read_rest = read_audio_and_speech;

@@ -69,9 +69,11 @@ AdaptedParameters adapted_parameters(const Job& job, const ModelSpec& model, con
     } else if (is(experts + "down_proj")) {
       adapted.down = job.lora.rank;
     } else {
-      throw SettingError(Setting::lora_targets,
-fmt::format("{}: as parameters, only the two weights in {} of all layers are modelled, where transformers "
- "stacks the experts", name, experts.substr(1, experts.size() - 2)));
+      throw SettingError(
+          Setting::lora_targets,
+          fmt::format("{}: as parameters, only the two weights in {} of all layers are modelled, where transformers "
+                      "stacks the experts",
+                      name, experts.substr(1, experts.size() - 2)));
     }
   }
   if (are_stacked && converts_targets(model, behaviour)) convert_targets(job.lora, model, behaviour, adapted);

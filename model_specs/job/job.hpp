@@ -35,7 +35,8 @@ enum class OptimizerKind {
   adafactor,
   sgd,
   torchao_adamw_8bit,
-  torchao_adamw_4bit
+  torchao_adamw_4bit,
+  muon
 };
 
 constexpr bool is_torch_adamw(OptimizerKind kind) {
@@ -51,6 +52,15 @@ constexpr bool is_torchao(OptimizerKind kind) {
   return kind == OptimizerKind::torchao_adamw_8bit || kind == OptimizerKind::torchao_adamw_4bit;
 }
 
+// GaLore and APOLLO keep Adam's moments for a low-rank projection of each linear layer's gradient.
+struct Projection {
+  Count rank = 0;
+  std::vector<std::string> targets;  // parts of module names; none for every linear layer but the head
+  bool comes_from_svd = true;        // Otherwise it is drawn at random.
+  bool scales_gradient = false;      // APOLLO does, where GaLore projects the update back.
+  bool steps_in_backward = false;    // Each weight is updated as its gradient arrives, which is then freed.
+};
+
 // The blocks that run as one autograd function over their adapted layers.
 struct LoraKernels {
   bool mlp = false;
@@ -64,6 +74,8 @@ struct LoraKernels {
 inline constexpr const char* kAllLinear = "all-linear";
 
 struct Lora {
+  enum class Start { at_random, from_svd, from_fast_svd };  // The last two are PiSSA.
+
   Count rank = 0;
   double dropout = 0;
   std::vector<std::string> targets;        // ends of module names; none for every linear layer but the head
@@ -75,6 +87,7 @@ struct Lora {
   bool passes_all_linear = false;       // Without `targets`, PEFT gets its own shorthand, and not a list of the layers.
   std::vector<std::string> parameters;  // ends of the names of bare weights that are adapted too
   bool trains_tower_whole = false;      // It and its projector then get no adapters.
+  Start start = Start::at_random;
 };
 
 struct Freeze {
@@ -132,6 +145,10 @@ struct Job {
   Count accumulation = 0;
   std::optional<Count> eval_batch;  // if it evaluates
 
+  Count generated_tokens = 0;       // If set, evaluation generates so many after each sample, and takes no loss.
+  Count kept_eval_batches = 0;      // whose logits pile up on the device, for the metrics
+  bool resizes_embeddings = false;  // once they are loaded
+  std::optional<Projection> projection;
   OptimizerKind optimizer = OptimizerKind::fused_adamw;
   bool decays_weights = false;
   Count empty_cache_steps = 0;  // The cache is emptied in one step of so many, or never.
@@ -143,6 +160,7 @@ struct Job {
   bool is() const {
     return std::holds_alternative<Kind>(objective);
   }
+  bool only_merges() const { return is<Chat>() && std::get<Chat>(objective).task == Chat::Task::merging; }
   bool takes_pairs() const { return memplan::takes_pairs(objective); }
 
   // Each is null under another back end.

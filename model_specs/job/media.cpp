@@ -77,10 +77,11 @@ Media media_of(const MediaRequest& request, const PictureLimits& limits, const V
   const Count most = side_of(limits.most_image_pixels);
   const Count side = std::max(side_of(limits.least_image_pixels), std::min(most, request.image_side.value_or(most)));
   const Count frames = std::min(request.video_frames.value_or(0), limits.most_frames);
-  return {.images = {request.images.value_or(request.image_side ? 1 : 0) * tiles_of(side, side, tower), in_patches(side, tower)},
+  return {.images = {request.images.value_or(request.image_side ? 1 : 0) * tiles_of(side, side, tower),
+                     in_patches(side, tower)},
           .frames = {ceil_div(frames, tower.frames), in_patches(side_of(limits.most_frame_pixels), tower)},
           .fills_sample = !request.describes_pictures() && !has_given_length,
-.audio_tokens = kAudioTokensPerSecond * request.audio_seconds.value_or(0)};
+          .audio_tokens = kAudioTokensPerSecond * request.audio_seconds.value_or(0)};
 }
 
 Pictures square_picture(Count side, const VisionSpec& tower) { return {1, in_patches(side, tower)}; }

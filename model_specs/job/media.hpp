@@ -14,7 +14,7 @@ struct MediaRequest {
   std::optional<Count> video_frames;
   std::optional<Count> audio_seconds;
 
-  bool asks_for_pictures() const { return image_side || images.value_or(0) > 0 || video_frames; }
+  bool asks_for_pictures() const { return image_side || images.value_or(0) > 0 || video_frames || audio_seconds; }
   bool describes_pictures() const { return image_side || images || video_frames || audio_seconds; }
 };
 

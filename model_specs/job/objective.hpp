@@ -11,7 +11,14 @@ struct Pretraining {};
 struct Dpo {};
 struct Kto {};
 struct RewardModelling {};
-struct Chat {};  // Nothing trains: one conversation runs, with a KV cache.
+
+// Nothing trains. The model answers with a KV cache, or is only loaded to have its adapter merged.
+struct Chat {
+  enum class Task { conversation, prediction, merging };
+
+  Task task = Task::conversation;
+  bool stays_on_host = false;
+};
 
 // What a job is for. It decides what a sample is; the recipe's Loss says what is computed from it.
 using Objective = std::variant<Supervised, Pretraining, Dpo, Kto, RewardModelling, Chat>;

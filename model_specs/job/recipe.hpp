@@ -27,15 +27,20 @@ struct TokenLosses {
   bool widens = true;              // the logits to fp32
   Count rows_at_once = 0;          // If set, it takes so many at a time, and backward takes them again.
   bool overwrites_logits = false;  // with those rows' gradients
+  bool copies_labelled = false;    // The labelled rows are copied, to weigh them by their entropy.
 };
+
+// The next-token loss, and each token's divergence from a reference model.
+struct AnchoredLoss {};
 
 // The next-token loss from Cut Cross-Entropy's kernel, which takes the place of the head.
 struct CutCrossEntropy {
   bool sums_in_fp32 = false;  // the head's gradient
 };
 
-using Loss = std::variant<ModelLoss, CutCrossEntropy, ModelLossWithMetrics, SequenceLogProbabilities, SequenceValues,
-                          TiledLogProbabilities, CheckpointedLoss, PreferenceLoss, SequenceScores, TokenLosses>;
+using Loss =
+    std::variant<ModelLoss, CutCrossEntropy, ModelLossWithMetrics, SequenceLogProbabilities, SequenceValues,
+                 TiledLogProbabilities, CheckpointedLoss, PreferenceLoss, SequenceScores, TokenLosses, AnchoredLoss>;
 
 // Whether the model's forward pass reads the head's weight, and does not call the head.
 inline bool fuses_head(const Loss& loss) {
@@ -64,9 +69,9 @@ struct Recipe {
   // Loading.
   bool loads_on_host = false;  // Each rank then builds the whole model in RAM, and the engine moves it to the device.
   bool drops_idle_weights = false;  // once they are loaded
-  bool widens_trainable = false;  // What trains is cast to fp32 once it is loaded.
-  bool widens_adapters = true;    // PEFT's `autocast_adapter_dtype`. If not, they take the dtype of their base layer.
-  bool redraws_adapters = false;  // Each first matrix is drawn again on the host, and copied over.
+  bool widens_trainable = false;    // What trains is cast to fp32 once it is loaded.
+  bool widens_adapters = true;      // PEFT's `autocast_adapter_dtype`. If not, they take the dtype of their base layer.
+  bool redraws_adapters = false;    // Each first matrix is drawn again on the host, and copied over.
   // PEFT's k-bit preparation (utils/other.py, prepare_model_for_kbit_training) casts `all` to fp32 before the adapters.
   std::vector<Cast> casts_before_adapters;
   std::vector<Cast> casts_after_adapters;

@@ -93,8 +93,12 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .delta_rule_takes_grouped_heads = fifth(23),
       .delta_net_splits_sequence = fifth(25),
       .sdpa_repeats_wide_heads = fifth(13),
-      .mamba_products = fifth(18) ? MambaProducts::einsum : fifth(15) ? MambaProducts::broadcast : MambaProducts::held,
-      .index_mask = fifth(26) ? IndexMask::chosen_alone : fifth(11) ? IndexMask::combined : IndexMask::added,
+      .mamba_products = fifth(18)   ? MambaProducts::einsum
+                        : fifth(15) ? MambaProducts::broadcast
+                                    : MambaProducts::held,
+      .index_mask = fifth(26)   ? IndexMask::chosen_alone
+                    : fifth(11) ? IndexMask::combined
+                                : IndexMask::added,
       .scaled_router_widens = fifth(13),
       .tower_spells_out_positions = !fifth(11),
       .family_shares_loss = since("transformers", family.shares_loss_since),
@@ -139,7 +143,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .fsdp2_wraps_ends = since("accelerate", {1, 14}),
       .fsdp2_defers_reduction = since("accelerate", {1, 11}),
       .dora_always_repeats_base = !since("peft", {0, 14}),
-      .adapts_grouped_experts = since("peft", {0, 19}) && fifth(0) && model.family->ecosystem.peft_finds_experts_since != kNever &&
+      .adapts_grouped_experts = since("peft", {0, 19}) && fifth(0) &&
+                                model.family->ecosystem.peft_finds_experts_since != kNever &&
                                 (!fifth(5) || since("peft", model.family->ecosystem.peft_finds_experts_since)),
       .all_linear_adapts_experts = since("peft", {0, 20}),
       .converted_targets_stay_on_layers = since("peft", {0, 22}),

@@ -40,11 +40,12 @@ Count irregular_layers(const ModelSpec& model, const Job& job) {
   return first + std::abs(job.freeze.layers) + layers_kept_gathered(model, job);
 }
 
-bool names_a_layer(const Job& job) {
+bool names_a_layer(const Job& job, const ModelSpec& model) {
   const auto has_number = [](const std::string& name) {
     return name.find('.') != std::string::npos && name.find_first_of("0123456789") != std::string::npos;
   };
   return std::ranges::any_of(job.lora.targets, has_number) || has_number(job.lora.pattern) ||
+         std::ranges::any_of(model.quantization.spared, has_number) ||
          std::ranges::any_of(job.choices, has_number, &NamedChoice::pattern);
 }
 
@@ -64,7 +65,7 @@ std::optional<ShallowPair> shallow_pair(const Scenario& scenario) {
   const Count periods = (model.depth() - std::max(irregular_layers(model, scenario.job), period)) / period;
   const Count fewest = model.depth() - periods * period;
   const bool has_like_reference = !scenario.reference || mix_alike(scenario.reference->layers, model.layers);
-  if (2 * fewest + period >= model.depth() || !has_like_reference || names_a_layer(scenario.job) ||
+  if (2 * fewest + period >= model.depth() || !has_like_reference || names_a_layer(scenario.job, model) ||
       scenario.job.megatron()) {
     return std::nullopt;
   }

@@ -40,7 +40,9 @@ Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
   batch.labels = empty("labels", {shape.samples, labelled}, DType::int64);
   batch.selects_states = scenario.job.recipe.selects_states;
   if (shape.has_position_ids) {
-    const Count axes = model.vision && model.vision->places_patches() ? 4 : 1;  // the place in the text, and a patch's time, height and width
+    const Count axes = model.vision && model.vision->places_patches()
+                           ? 4
+                           : 1;  // the place in the text, and a patch's time, height and width
     batch.position_ids = empty("position_ids", {axes, shape.samples, shape.length}, DType::int64);
   }
   if (const std::optional<VisionSpec>& tower = model.vision) {
@@ -50,7 +52,8 @@ Batch make_batch(const BatchShape& collated, const Scenario& scenario) {
     batch.frame_pixels = empty("pixel_values", {shape.frames.patches(), values}, dtype);
   }
   const Media& media = scenario.media;
-  if (const Count sound = std::max(shape.samples * std::min(media.audio_tokens, shape.length), media.dummy_audio_tokens);
+  if (const Count sound =
+          std::max(shape.samples * std::min(media.audio_tokens, shape.length), media.dummy_audio_tokens);
       model.audio && sound > 0) {
     batch.audio_features = empty("input_features", {2 * sound, 2 * model.audio->mel_bins}, dtype);
   }

@@ -125,8 +125,10 @@ bool sdpa_turns_quadratic(const Scenario& scenario) {
     const AttentionSpec* attention = layer.attention();
     if (attention == nullptr || attention->kv_heads == attention->heads) return false;
     if (behaviour.sdpa_repeats_wide_heads && attention->head_dim > kFlashLargestHead) return false;
-    return choose_sdpa_kernel(scenario.cluster.device, {.dtype = dtype, .head_dim = attention->head_dim,
-        .has_fewer_kv_heads = true, .drops_out = attention->dropout > 0}) == SdpaKernel::math;
+    return choose_sdpa_kernel(scenario.cluster.device, {.dtype = dtype,
+                                                        .head_dim = attention->head_dim,
+                                                        .has_fewer_kv_heads = true,
+                                                        .drops_out = attention->dropout > 0}) == SdpaKernel::math;
   });
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "simulator/data/batches.hpp"
+#include "simulator/loops/inference.hpp"
 #include "simulator/loops/pipeline.hpp"
 #include "simulator/losses/objectives.hpp"
 #include "simulator/losses/preference.hpp"
@@ -26,6 +27,7 @@ Job without_training(Job job) {
   }
   job.tuning = Tuning::none;
   job.merged_adapter.reset();
+  job.lora.start = Lora::Start::at_random;
   job.checkpoints = job.adds_embedding_noise = job.adds_balancing_loss = job.upcasts_logits = job.upcasts_norms = false;
   return job;
 }
@@ -212,10 +214,37 @@ class TrainingLoop {
       if (const auto* loss = std::get_if<PreferenceLoss>(&job_.recipe.loss); loss && loss->precomputes_late && i == 0) {
         precompute_reference(*loss, *engine_, reference_.get(), make_batch(shape, scenario_));
       }
-      compute_loss(job_, *engine_, reference_.get(), make_batch(shape, scenario_));
+      evaluate_batch(shape);
     }
     state.record(Event::Kind::synchronize);
     state.enter(Phase::optimizer_step);
+  }
+
+  void evaluate_batch(BatchShape shape) {
+    shape.length += job_.generated_tokens;
+    if (job_.generated_tokens > 0) {
+      // PeftModel.generate goes to the inner model, past the `forward` that accelerate has wrapped.
+      Batch batch = make_batch(shape, scenario_);
+      batch.skips_autocast = job_.tuning == Tuning::lora;
+      return generate(*engine_, scenario_.model, std::move(batch));
+    }
+    // trainer.py, Trainer.evaluation_loop, gathers each batch's logits from all ranks, and joins them to the earlier
+    // ones in a copy. This is the last batch before they leave the device.
+    const Count kept = job_.kept_eval_batches;
+    const Count ranks = scenario_.cluster.ranks;
+    const DType dtype = job_.deepspeed()      ? job_.half_precision.value_or(DType::fp32)
+                        : job_.half_precision ? DType::fp32
+                                              : scenario_.model.dtype;
+    const auto logits_of = [&](const char* op, Count batches) {
+      return batches > 0
+                 ? buffer(op, Role::logits, batches * shape.samples * shape.length * scenario_.model.vocabulary, dtype)
+                 : Tensor();
+    };
+    const Tensor earlier = logits_of("cat", (kept - 1) * ranks);
+    compute_loss(job_, *engine_, reference_.get(), make_batch(shape, scenario_));
+    if (kept == 0) return;
+    const Tensor gathered = logits_of("all_gather", ranks);
+    logits_of("cat", std::max(kept > 1 ? kept * ranks : 0, Count{1}));
   }
 
   const Scenario& scenario_;
@@ -242,37 +271,6 @@ class TrainingLoop {
   Count times_ = 0;  // the timed micro-steps that the present one stands for
 };
 
-// The prefill of one conversation. The tokens after it each need less.
-class Prefill {
- public:
-  Prefill(const Scenario& scenario, const Workload& workload)
-      : model_(scenario), predictor_(make_predictor(model_, scenario.job, 1)) {
-    Runtime& state = runtime();
-    state.recording.parameters = model_.counts();
-    state.training = state.grad_enabled = false;
-    state.enter(Phase::forward);
-    Batch batch = make_batch(workload.train, scenario);
-    batch.wanted = Wanted::next_token;
-    ModelOutput output = predictor_->forward(batch);
-    if (state.behaviour.experts == ExpertsAre::grouped) copy_experts_to_decode(scenario.model);
-    output = {};
-    state.record(Event::Kind::step_end);
-  }
-
- private:
-  // Each new token gets copies of its experts' weights (generation/utils.py, _optimize_model_for_decode, and
-  // integrations/moe.py, batched_mm_experts_forward).
-  static void copy_experts_to_decode(const ModelSpec& model) {
-    const ExpertsSpec* experts = model.experts();
-    if (experts == nullptr) return;
-    const Tensor gate_up = empty("index", {experts->per_token, 2 * experts->width, model.hidden_size}, model.dtype);
-    empty("index", {experts->per_token, model.hidden_size, experts->width}, model.dtype);
-  }
-
-  TunedModel model_;
-  std::unique_ptr<Predictor> predictor_;
-};
-
 }  // namespace
 
 Count distinct_micro_steps(const Job& job) {
@@ -289,7 +287,7 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
     state.separates_workspaces = scenario.cluster.separates_workspaces;
     state.ranks_per_node = scenario.cluster.ranks_per_node();
     std::optional<Pipeline> pipeline;
-    std::optional<Prefill> chat;
+    std::optional<Inference> chat;
     std::optional<TrainingLoop> trainer;
     if (scenario.job.is<Chat>()) {
       chat.emplace(scenario, workload);
@@ -306,6 +304,14 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
   return recording;
 } catch (const SettingError& error) {
   throw InputError(scenario.key_of(error.setting()) + ": " + error.what());
+}
+
+Count count_parameters(const ModelSpec& model) {
+  Recording unused;
+  const Device device;
+  const Behaviour behaviour;
+  const Runtime state(unused, device, behaviour);
+  return numel_of(CausalLm(model, {}).parameters()) + model.idle_parameters();
 }
 
 ParameterCounts count_parameters(const Scenario& scenario) {

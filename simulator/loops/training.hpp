@@ -29,5 +29,6 @@ Recording record_training(const Scenario& scenario, const Workload& workload, co
 
 // Of the whole model, however it is spread.
 ParameterCounts count_parameters(const Scenario& scenario);
+Count count_parameters(const ModelSpec& model);
 
 }  // namespace memplan

@@ -42,7 +42,8 @@ Tensor chunked_loss(const Tensor& logits) {
 }  // namespace
 
 Tensor language_loss(const ModelSpec& spec, Tensor& logits, const Tensor& labels) {
-  const LossKind kind = is_masked(spec.head.loss) && runtime().behaviour.family_shares_loss ? LossKind::standard : spec.head.loss;
+  const LossKind kind =
+      is_masked(spec.head.loss) && runtime().behaviour.family_shares_loss ? LossKind::standard : spec.head.loss;
   if (kind == LossKind::chunked) return chunked_loss(logits);
   if (kind == LossKind::unwidened || kind == LossKind::masked_unwidened || kind == LossKind::z_loss) {
     return shifted_loss(logits, labels, kind);

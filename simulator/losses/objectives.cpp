@@ -83,6 +83,7 @@ Tensor compute_loss(const Job& job, Predictor& policy, Predictor* reference, Bat
         return sum(sum(policy.forward(batch).logits, 1), 0);
       },
       [&](const TokenLosses& loss) { return compute_token_losses(loss, policy, batch); },
+      [&](AnchoredLoss) { return compute_anchored_loss(policy, *reference, batch); },
       [&](SequenceValues) {
         batch.wanted = Wanted::values;
         const ModelOutput output = policy.forward(batch);

@@ -37,7 +37,36 @@ Tensor compute_token_losses(const TokenLosses& loss, Predictor& policy, Batch ba
   const Scoped role(runtime().scope.role, Role::logits);
   const Tensor logits = loss.widens ? to(output.logits, DType::fp32) : output.logits;
   const Tensor rows = reshape(logits, {batch.labels.numel(), logits.size(-1)});
-  return loss.rows_at_once > 0 ? cross_entropy_in_chunks(rows, loss) : cross_entropy(rows, batch.labels);
+  if (loss.rows_at_once > 0) return cross_entropy_in_chunks(rows, loss);
+  Tensor losses = cross_entropy(rows, batch.labels);
+  if (loss.copies_labelled) empty_like("index", rows);
+  return losses;
+}
+
+// LLaMA-Factory's train/trainer_utils.py, asft_loss_func. The policy also computes a loss of its own, which is dropped.
+Tensor compute_anchored_loss(Predictor& policy, Predictor& reference, Batch batch) {
+  Tensor anchors;
+  {
+    const Scoped no_grad(runtime().grad_enabled, false);
+    const Scoped evaluating(runtime().training, false);
+    const Scoped wanted(batch.wanted, Wanted::logits);
+    anchors = reference.forward(batch).logits;
+  }
+  const ModelOutput output = policy.forward(batch);
+  const Scoped role(runtime().scope.role, Role::logits);
+  const auto shifted = [](const Tensor& logits) {
+    const Tensor kept = contiguous(slice(logits, 1, std::max<Count>(logits.size(1) - 1, 1)));
+    return reshape(kept, {kept.numel() / kept.size(-1), kept.size(-1)});
+  };
+  const Tensor logits = to(output.logits, DType::fp32);
+  const Tensor rows = shifted(logits);
+  const Tensor anchor_rows = shifted(anchors);
+  const Tensor loss = cross_entropy(rows, batch.labels);
+  const Tensor log_probabilities = log_softmax(rows);
+  const Tensor wanted = softmax(anchor_rows, anchor_rows.dtype());
+  // aten/src/ATen/native/Loss.cpp, kl_div.
+  const Tensor own_term = empty_like("xlogy", wanted);
+  return add({loss, sum(sum(sub({own_term, mul({wanted, log_probabilities})}), 1), 0)});
 }
 
 }  // namespace memplan

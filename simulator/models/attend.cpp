@@ -118,6 +118,10 @@ Tensor attend_across_ranks(const Heads& heads, AttentionCall call, Tensor& weigh
 
 }  // namespace
 
+Attention kernel_for(const AttentionSpec& spec, Attention kind) {
+  return kind == Attention::flash && spec.sharing && spec.head_dim > kFlashLargestHead ? Attention::sdpa : kind;
+}
+
 AttentionCall call_for(const ModelSpec& model, const AttentionSpec& spec, Attention kind, const LayerInputs& inputs) {
   return {.kind = kind,
           .batch = inputs.batch,

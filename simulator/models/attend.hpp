@@ -27,6 +27,9 @@ struct AttentionCall {
   Tensor sinks;
 };
 
+// Heads that are too wide for FlashAttention-2 go to SDPA, in a job that mixes the two.
+Attention kernel_for(const AttentionSpec& spec, Attention kind);
+
 AttentionCall call_for(const ModelSpec& model, const AttentionSpec& spec, Attention kind, const LayerInputs& inputs);
 
 // From [batch, length, heads, head_dim] to [batch, length, heads × head_dim].

@@ -74,6 +74,7 @@ Tensor CausalLm::hidden_states(const Batch& batch, Collected& collected) const {
 Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) const {
   if (!spec_.share.has_embedding) return decode(batch, batch.received, {}, collected);
   Tensor embeddings = (*embed_tokens)(batch.input_ids);
+  if (spec_.scaling == EmbeddingScaling::after_embedding) embeddings = mul_scalar(embeddings);
   if (tower == nullptr) {
     embeddings = to_own_part(embeddings);
     return decode(batch, embeddings, {}, collected);
@@ -90,11 +91,9 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
       std::vector<Tensor>& holder = behaviour.returns_tower_outputs ? collected.tower_outputs : variables;
       holder.insert(holder.end(), {seen.last_hidden, seen.tokens});
       holder.insert(holder.end(), seen.deepstack.begin(), seen.deepstack.end());
-      holder.insert(holder.end(), seen.hidden_states.begin(), seen.hidden_states.end());
     }
     deepstack.insert(deepstack.end(), seen.deepstack.begin(), seen.deepstack.end());
     seen.last_hidden = {};
-    seen.hidden_states.clear();
     seen.tokens = to(clone(std::move(seen.tokens)), embeddings.dtype());
     variables.push_back(seen.tokens);
     if (behaviour.counts_image_tokens_by_indexing) {
@@ -129,7 +128,9 @@ CausalLm::Masks CausalLm::make_masks(const Batch& batch, DType dtype) const {
     return {add({empty("attention_mask", biases.with(0, shape.samples).with(1, 1), dtype), alibi_})};
   }
   const auto mask_for = [&](Count window) {
-    return attention_mask(attention_, shape, window, dtype, spec_.masks.is_always_made);
+    const AttentionSpec* last = spec_.layers.back().attention();
+    const Attention kind = window == 0 && last != nullptr ? kernel_for(*last, attention_) : attention_;
+    return attention_mask(kind, shape, window, dtype, spec_.masks.is_always_made);
   };
   if (behaviour.masks_are_additive) {
     const Tensor mask = mask_for(
@@ -165,7 +166,8 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
   const auto lending = lends ? std::make_shared<std::array<LentStates, 2>>() : nullptr;
   const Tensor positions = empty("arange", Shape{batch.shape.length}, DType::int64);
   const Masks masks = make_masks(batch, embeddings.dtype());
-  const RotaryTables rotary = shared_rotary_tables(batch.shape, embeddings, std::max(spec_.rotary.dim, spec_.rotary.dim_of_full_layers));
+  const RotaryTables rotary =
+      shared_rotary_tables(batch.shape, embeddings, std::max(spec_.rotary.dim, spec_.rotary.dim_of_full_layers));
   const RotaryTables sliding_rotary =
       spec_.rotary.differs_by_layer_kind ? shared_rotary_tables(batch.shape, embeddings, spec_.rotary.dim) : rotary;
   const bool scales = spec_.scaling == EmbeddingScaling::in_decoder && !embed_tokens->scales_output;
@@ -177,9 +179,10 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
     const LayerSpec& layer = spec_.layers[i];
     const bool slides = layer.window() > 0;
     const Tensor& mask = slides ? masks.sliding : masks.full;
-    hidden = (*layers_[i])(hidden, {batch.shape, layer.attention() != nullptr ? mask : Tensor(),
-                                    slides ? sliding_rotary : rotary, &collected, by_layer ? select(by_layer, 2) : Tensor(),
-layer.borrows_keys() ? collected.lent[slides ? 1 : 0] : LentStates(), lending});
+    hidden = (*layers_[i])(
+        hidden, {batch.shape, layer.attention() != nullptr ? mask : Tensor(), slides ? sliding_rotary : rotary,
+                 &collected, by_layer ? select(by_layer, 2) : Tensor(),
+                 layer.borrows_keys() || !lends ? collected.lent[slides ? 1 : 0] : LentStates(), lending});
     for (std::size_t level = i; i < levels && level < deepstack.size(); level += levels) {
       if (keeps_hidden_states && level == i) collected.hidden_states.push_back(hidden);  // A hook has taken it.
       hidden = clone(hidden);

@@ -6,9 +6,9 @@
 #include "simulator/models/decoder_layer.hpp"
 #include "simulator/models/further_tokens.hpp"
 #include "simulator/models/predictor.hpp"
+#include "simulator/models/towers/audio_tower.hpp"
 #include "simulator/models/towers/vision_tower.hpp"
 #include "simulator/tensors/holding.hpp"
-#include "simulator/models/towers/audio_tower.hpp"
 
 namespace memplan {
 

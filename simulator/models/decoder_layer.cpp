@@ -1,45 +1,49 @@
 #include "simulator/models/decoder_layer.hpp"
 
 #include "simulator/models/experts.hpp"
-#include "simulator/models/self_attention.hpp"
-#include "simulator/operators/elementwise.hpp"
-#include "support/overloaded.hpp"
 #include "simulator/models/latent_attention.hpp"
 #include "simulator/models/mamba.hpp"
+#include "simulator/models/self_attention.hpp"
 #include "simulator/models/sharing_attention.hpp"
 #include "simulator/models/unusual_experts.hpp"
+#include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/views.hpp"
+#include "support/overloaded.hpp"
 
 namespace memplan {
 
 DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& model, Kernels kernels)
-    : Block(parent, model.names.layers + ('.' + std::to_string(index))),
-      spec_(model.layers[index]) {
+    : Block(parent, model.names.layers + ('.' + std::to_string(index))), spec_(model.layers[index]) {
   const LayerSpec& spec = spec_;
   const Overloaded make_mixer{[&](const AttentionSpec& attention) -> TokenMixer* {
                                 if (attention.sharing) return make<SharingAttention>(model, index, kernels.attention);
-if (attention.latent) {
+                                if (attention.latent) {
                                   return make<LatentAttention>(model, attention, spec.norm, kernels.attention);
                                 }
                                 return make<SelfAttention>(model, attention, spec.norm, kernels.attention);
                               },
                               [&](const DeltaRuleSpec& rule) -> TokenMixer* {
                                 return make<GatedDeltaNet>(model.hidden_size, rule, kernels.delta_rule);
-},
-[&](const MambaSpec& mamba) -> TokenMixer* { return make<Mamba>(model, mamba); },
-[](Absent) -> TokenMixer* { return nullptr; }};
-  const Overloaded make_feed_forward{
-      [&](const MlpSpec& mlp) -> FeedForward* {
-        if (!mlp.is_gated) return make<UngatedMlp>(model.names.mlp, model.hidden_size, mlp.width);
-// Liger's own class is built without a bias.
-        const bool has_bias = mlp.has_bias && (!model.liger.mlp || model.liger.patches_built_model);
-        return make<GatedMlp>(model.names.mlp, model.names, model.hidden_size, mlp.width, has_bias,
-                              gating_of(model, model.liger.mlp));
-      },
-      [&](const ExpertsSpec& experts) -> FeedForward* {
-if (experts.router == ExpertsSpec::Router::scaled) return make<ExpertsBesideMlp>(model, experts);
-if (experts.router == ExpertsSpec::Router::dense) return make<DenselyRunExperts>(model, experts);
-return make<SparseMoe>(model, experts); },
-[](Absent) -> FeedForward* { return nullptr; }};
+                              },
+                              [&](const MambaSpec& mamba) -> TokenMixer* { return make<Mamba>(model, mamba); },
+                              [](Absent) -> TokenMixer* { return nullptr; }};
+  const Overloaded make_feed_forward{[&](const MlpSpec& mlp) -> FeedForward* {
+                                       if (!mlp.is_gated)
+                                         return make<UngatedMlp>(model.names.mlp, model.hidden_size, mlp.width);
+                                       // Liger's own class is built without a bias.
+                                       const bool has_bias =
+                                           mlp.has_bias && (!model.liger.mlp || model.liger.patches_built_model);
+                                       return make<GatedMlp>(model.names.mlp, model.names, model.hidden_size, mlp.width,
+                                                             has_bias, gating_of(model, model.liger.mlp));
+                                     },
+                                     [&](const ExpertsSpec& experts) -> FeedForward* {
+                                       if (experts.router == ExpertsSpec::Router::scaled)
+                                         return make<ExpertsBesideMlp>(model, experts);
+                                       if (experts.router == ExpertsSpec::Router::dense)
+                                         return make<DenselyRunExperts>(model, experts);
+                                       return make<SparseMoe>(model, experts);
+                                     },
+                                     [](Absent) -> FeedForward* { return nullptr; }};
   const auto norm = [&](const char* name) {
     return name != nullptr ? make<Norm>(name, model.hidden_size, spec.norm, model.liger, model.fused.norms) : nullptr;
   };
@@ -71,8 +75,7 @@ Tensor DecoderLayer::operator()(const Tensor& hidden, const LayerInputs& inputs)
 Block::Forward DecoderLayer::mixer_again(const LayerInputs& inputs) const {
   return [this, inputs](const Tensor& x, const Tensor&) {
     Tensor weights;
-    return (*mixer_)(x, inputs.again(),
-                     weights);
+    return (*mixer_)(x, inputs.again(), weights);
   };
 }
 
@@ -89,6 +92,9 @@ Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) co
     const bool wraps = wrapper_of_parts != nullptr && runtime().grad_enabled;
     const auto normed = [&](const Norm* norm, const Tensor& x) {
       if (norm == nullptr) return x;
+      // modeling_nemotron_h.py, NemotronHBlock.forward.
+      if (!wraps && (mixer_ == nullptr || mlp_ == nullptr))
+        return (*norm)(to(x, norm->own_parameters().front()->tensor.dtype()));
       if (!wraps) return (*norm)(x);
       return wrapper_of_parts([norm](const Tensor& y, const Tensor&) { return (*norm)(y); }, x, {});
     };

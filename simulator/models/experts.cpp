@@ -95,6 +95,20 @@ const Tensor& SparseMoe::tensor_of(Weight weight) const {
   return weight == Weight::gate_up ? gate_up_ : down_;
 }
 
+Shape SparseMoe::shape_of(Weight weight) const {
+  const std::optional<QuantizedWeight>& packed = quantized_[static_cast<std::size_t>(weight)];
+  return packed ? packed->shape : tensor_of(weight).shape();
+}
+
+// bitsandbytes' nn/parametrize.py, Bnb4bitParametrization, widens the whole stack for each pass.
+WeightInUse SparseMoe::in_use(Weight weight) const {
+  const std::optional<QuantizedWeight>& packed = quantized_[static_cast<std::size_t>(weight)];
+  const WeightAdapter* adapter = adapters_[static_cast<std::size_t>(weight)];
+  // Registering an adapter reads the weight, and the cache of parametrizations keeps that copy to the end of the pass.
+  const Tensor cached = packed && adapter != nullptr && !runtime().adapters_are_off ? packed->dequantize() : Tensor();
+  return {[this, weight, &packed, cached] { return packed ? packed->dequantize() : tensor_of(weight); }, adapter};
+}
+
 Tensor SparseMoe::operator()(const Tensor& x, Collected* collected) const {
   return call(x, [&](const Tensor& input) {
     const Tensor rows = reshape(input, {input.numel() / input.size(-1), input.size(-1)});

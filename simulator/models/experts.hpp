@@ -22,6 +22,8 @@ class SparseMoe : public FeedForward {
 
   enum class Weight : std::uint8_t { router, gate_up, down };
   const Tensor& tensor_of(Weight weight) const;
+  std::optional<QuantizedWeight>& quantized(Weight weight) { return quantized_[static_cast<std::size_t>(weight)]; }
+  Shape shape_of(Weight weight) const;
   void adapt(Weight weight, const WeightAdapter& adapter) { adapters_[static_cast<std::size_t>(weight)] = &adapter; }
 
   // Under Megatron, these take over the stacked experts' two products.
@@ -34,7 +36,7 @@ class SparseMoe : public FeedForward {
   SparseMoe(Module& parent, const std::string& name, const ModelSpec& model, const ExpertsSpec& spec);
 
   void add_experts();
-  WeightInUse in_use(Weight weight) const { return {tensor_of(weight), adapters_[static_cast<std::size_t>(weight)]}; }
+  WeightInUse in_use(Weight weight) const;
   Tensor run_experts(const Tensor& rows, const Tensor& scores) const;
   const ExpertsSpec& spec() const { return spec_; }
 
@@ -66,6 +68,7 @@ class SparseMoe : public FeedForward {
   FeedForward* shared_ = nullptr;
   Linear* shared_gate_ = nullptr;
   std::array<const WeightAdapter*, 3> adapters_{};
+  std::array<std::optional<QuantizedWeight>, 3> quantized_;
 };
 
 }  // namespace memplan

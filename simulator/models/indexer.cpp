@@ -1,6 +1,5 @@
 #include "simulator/models/indexer.hpp"
 
-
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
@@ -8,8 +7,11 @@
 namespace memplan {
 
 Indexer::Indexer(Module& parent, const ModelSpec& model, const IndexerSpec& spec, Count query_rank)
-    : Module(parent, "indexer"), spec_(spec), query_(*this, "wq_b", query_rank, spec.heads * spec.head_dim),
-      key_(*this, "wk", model.hidden_size, spec.head_dim), key_norm_(*this, "k_norm", spec.head_dim, NormKind::layer),
+    : Module(parent, "indexer"),
+      spec_(spec),
+      query_(*this, "wq_b", query_rank, spec.heads * spec.head_dim),
+      key_(*this, "wk", model.hidden_size, spec.head_dim),
+      key_norm_(*this, "k_norm", spec.head_dim, NormKind::layer),
       head_weights_(*this, "weights_proj", model.hidden_size, spec.heads) {}
 
 Tensor Indexer::choose(const Tensor& hidden, const Tensor& narrow_query, const LayerInputs& inputs) const {
@@ -38,7 +40,8 @@ Tensor Indexer::choose(const Tensor& hidden, const Tensor& narrow_query, const L
     scores = mul_scalar(scores);
     scores = empty_like("relu", scores);
   }
-  const Tensor summed = product("bmm", {samples, length, length}, scores.dtype(), {1, spec_.heads, length, samples * length});
+  const Tensor summed =
+      product("bmm", {samples, length, length}, scores.dtype(), {1, spec_.heads, length, samples * length});
   const Shape best{samples, length, std::min(spec_.kept, length)};
   return empty("topk", best, masking == IndexMask::added ? DType::int64 : DType::int32);
 }
@@ -49,6 +52,8 @@ Selection Indexer::operator()(const Tensor& hidden, const Tensor& narrow_query, 
   const Shape square{hidden.size(0), 1, hidden.size(1), hidden.size(1)};
   const DType dtype = runtime().autocast.value_or(hidden.dtype());
   const IndexMask masking = runtime().behaviour.index_mask;
+  // Each layer is handed the choice of the one before, which its checkpoint then holds.
+  if (masking != IndexMask::added && inputs.collected != nullptr) inputs.collected->lent.front() = {indices};
   const Tensor chosen = empty("attention_mask", square, masking == IndexMask::added ? dtype : DType::boolean);
   if (masking == IndexMask::added) return {indices, chosen, inputs.mask ? empty_like("add", chosen) : chosen};
   if (kind == Attention::eager) return {indices, chosen, empty("attention_mask", square, dtype)};

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "model_specs/families/model.hpp"
 #include "simulator/models/layer_parts.hpp"
 #include "simulator/models/layers.hpp"
@@ -20,7 +19,8 @@ class Indexer final : public Module {
  public:
   Indexer(Module& parent, const ModelSpec& model, const IndexerSpec& spec, Count query_rank);
 
-  Selection operator()(const Tensor& hidden, const Tensor& narrow_query, const LayerInputs& inputs, Attention kind) const;
+  Selection operator()(const Tensor& hidden, const Tensor& narrow_query, const LayerInputs& inputs,
+                       Attention kind) const;
 
  private:
   Tensor choose(const Tensor& hidden, const Tensor& narrow_query, const LayerInputs& inputs) const;

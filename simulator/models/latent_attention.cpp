@@ -1,10 +1,9 @@
 #include "simulator/models/latent_attention.hpp"
 
-
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
-#include "simulator/operators/views.hpp"
 #include "simulator/operators/parallel.hpp"
+#include "simulator/operators/views.hpp"
 
 namespace memplan {
 namespace {

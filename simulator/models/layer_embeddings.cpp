@@ -1,6 +1,5 @@
 #include "simulator/models/layer_embeddings.hpp"
 
-
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
@@ -8,7 +7,8 @@
 namespace memplan {
 
 LayerEmbeddings::LayerEmbeddings(Module& decoder, const ModelSpec& model)
-    : Module(decoder, ""), width_(model.layer_embeddings.width),
+    : Module(decoder, ""),
+      width_(model.layer_embeddings.width),
       table_(*this, "embed_tokens_per_layer", model.layer_embeddings.vocabulary, model.depth() * width_),
       projection_(*this, "per_layer_model_projection", model.hidden_size, model.depth() * width_),
       norm_(*this, "per_layer_projection_norm", width_, model.final_norm, model.liger) {
@@ -23,7 +23,8 @@ Tensor LayerEmbeddings::project(const Tensor& embeddings, const Tensor& looked_u
 }
 
 LayerEmbeddingGate::LayerEmbeddingGate(Module& layer, const ModelSpec& model)
-    : Module(layer, ""), gate_(*this, "per_layer_input_gate", model.hidden_size, model.layer_embeddings.width),
+    : Module(layer, ""),
+      gate_(*this, "per_layer_input_gate", model.hidden_size, model.layer_embeddings.width),
       projection_(*this, "per_layer_projection", model.layer_embeddings.width, model.hidden_size),
       norm_(*this, "post_per_layer_input_norm", model.hidden_size, model.final_norm, model.liger) {}
 

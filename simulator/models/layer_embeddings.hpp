@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "model_specs/families/model.hpp"
 #include "simulator/models/layers.hpp"
 

@@ -1,12 +1,12 @@
 #pragma once
 
+#include <array>
+#include <memory>
 #include <vector>
 
 #include "simulator/models/batch.hpp"
 #include "simulator/models/module.hpp"
 #include "simulator/models/positions.hpp"
-#include <array>
-#include <memory>
 
 namespace memplan {
 
@@ -25,7 +25,7 @@ struct Collected {
   std::vector<Tensor> router_logits;
   std::vector<Tensor> hidden_states;
   std::array<LentStates, 2> lent;  // of the full and the sliding layers
-  Tensor embeddings;  // that the caller has made, and holds until the pass ends
+  Tensor embeddings;               // that the caller has made, and holds until the pass ends
 };
 
 // A decoder layer's keyword arguments.

@@ -1,18 +1,19 @@
 #include "simulator/models/mamba.hpp"
 
-
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
+#include "simulator/operators/state_space.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/tensors/autograd.hpp"
-#include "simulator/operators/state_space.hpp"
 
 namespace memplan {
 
 Mamba::Mamba(Module& parent, const ModelSpec& model, const MambaSpec& spec)
-    : TokenMixer(parent, model.names.attention), spec_(spec),
+    : TokenMixer(parent, model.names.attention),
+      spec_(spec),
       conv1d_(*this, "conv1d", {mixed_width(), 1, spec.kernel}, spec.has_convolution_bias),
-      in_proj_(*this, "in_proj", model.hidden_size, width() + mixed_width() + spec.heads), norm_(*this, "norm"),
+      in_proj_(*this, "in_proj", model.hidden_size, width() + mixed_width() + spec.heads),
+      norm_(*this, "norm"),
       out_proj_(*this, "out_proj", width(), model.hidden_size) {
   for (const char* name : {"dt_bias", "A_log", "D"}) add_parameter(name, {spec.heads});
   norm_.add_parameter("weight", {width()});
@@ -55,7 +56,8 @@ Tensor Mamba::in_pytorch(const Tensor& projected, const BatchShape& batch, std::
     return reshape(x, {x.size(0), x.size(1), count, x.size(2) / count});
   };
   const Tensor states = chunk_scan({in_parts(streams[0], spec_.heads), add({add({parts[2], tensor(0)}), tensor(1)}),
-      in_parts(streams[1], spec_.groups), in_parts(streams[2], spec_.groups), tensor(2)}, spec_.chunk, variables);
+                                    in_parts(streams[1], spec_.groups), in_parts(streams[2], spec_.groups), tensor(2)},
+                                   spec_.chunk, variables);
   if (runtime().behaviour.mamba_products != MambaProducts::held) variables.clear();  // The scan is a function by then.
   return normalize(reshape(states, parts[0].shape()), parts[0]);
 }

@@ -40,7 +40,9 @@ Tensor GatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {
 }
 
 UngatedMlp::UngatedMlp(Module& parent, const std::string& name, Count width, Count inner_width)
-    : FeedForward(parent, name), up_(*this, "up_proj", width, inner_width), down_(*this, "down_proj", inner_width, width),
+    : FeedForward(parent, name),
+      up_(*this, "up_proj", width, inner_width),
+      down_(*this, "down_proj", inner_width, width),
       activation_(*this, "act_fn") {}
 
 Tensor UngatedMlp::operator()(const Tensor& x, Collected* /*collected*/) const {

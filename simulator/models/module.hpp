@@ -27,7 +27,7 @@ struct Parameter {
 // A node of the model's tree, named as in transformers.
 class Module {
  public:
-  explicit Module(DType dtype);  // the root
+  explicit Module(DType dtype);                     // the root
   Module(Module& parent, const std::string& name);  // Without a name, it only groups some of its parent's children.
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;

@@ -45,7 +45,8 @@ Tensor SelfAttention::operator()(const Tensor& hidden, const LayerInputs& inputs
     const Behaviour& behaviour = runtime().behaviour;
     Tensor kept;
     Heads heads = project(hidden, kept);
-    const RotaryTables rotary = inputs.rotary.cos || !spec_.rotates ? inputs.rotary : own_rotary_tables(inputs.batch, heads.value);
+    const RotaryTables rotary =
+        inputs.rotary.cos || !spec_.rotates ? inputs.rotary : own_rotary_tables(inputs.batch, heads.value);
     if (model_.liger.rotary && spec_.rotates) {
       heads = {liger_rotate(heads.query), liger_rotate(heads.key), heads.value};
     } else if (model_.fused.rotary && spec_.rotates) {

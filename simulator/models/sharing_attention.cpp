@@ -12,15 +12,17 @@ namespace {
 // The last layer of each kind that has keys of its own lends them, even where none borrows.
 bool is_lender(const ModelSpec& model, Count layer) {
   const LayerSpec& own = model.layers[layer];
-  return std::none_of(model.layers.begin() + layer + 1, model.layers.end(), [&](const LayerSpec& later) {
-    return later.window() == own.window() && !later.borrows_keys();
-  });
+  return std::none_of(model.layers.begin() + layer + 1, model.layers.end(),
+                      [&](const LayerSpec& later) { return later.window() == own.window() && !later.borrows_keys(); });
 }
 
 }  // namespace
 
 SharingAttention::SharingAttention(Module& parent, const ModelSpec& model, Count layer, Attention kind)
-    : TokenMixer(parent, model.names.attention), model_(model), spec_(*model.layers[layer].attention()), kind_(kind),
+    : TokenMixer(parent, model.names.attention),
+      model_(model),
+      spec_(*model.layers[layer].attention()),
+      kind_(kind),
       lends_(is_lender(model, layer)) {
   const auto projection = [&](const char* name, Count heads) {
     return make<Linear>(name, model.hidden_size, heads * spec_.head_dim, spec_.has_qkv_bias);
@@ -47,7 +49,7 @@ Tensor SharingAttention::operator()(const Tensor& hidden, const LayerInputs& inp
     heads.query = rotated(transpose(heads.query, 1, 2), inputs.rotary);
     if (k_proj_ != nullptr) make_states(hidden, inputs, heads);
     Heads variables = heads;
-    Tensor output = attend(variables, call_for(model_, spec_, kind_, inputs), weights);
+    Tensor output = attend(variables, call_for(model_, spec_, kernel_for(spec_, kind_), inputs), weights);
     variables = {};
     output = joined_heads(output);
     return (*o_proj_)(output);
@@ -63,8 +65,10 @@ void SharingAttention::make_states(const Tensor& hidden, const LayerInputs& inpu
   update_cache(heads, inputs, true);
   if (!lends_) return;
   const std::size_t kind = spec_.window > 0 ? 1 : 0;
-  // With their graph in it, the dict and the checkpoints that hold it would never free each other.
-  (*inputs.lending)[kind] = {heads.key.detach(), heads.value.detach()};
+  // A graph that leads back to a checkpoint, which holds the dict, would never be freed.
+  const bool keeps_graph = runtime().in_backward && runtime().saved_tensor_hooks == nullptr;
+  (*inputs.lending)[kind] =
+      keeps_graph ? LentStates{heads.key, heads.value} : LentStates{heads.key.detach(), heads.value.detach()};
   if (inputs.collected != nullptr) inputs.collected->lent[kind] = {heads.key, heads.value};
 }
 

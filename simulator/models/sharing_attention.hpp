@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "simulator/models/attend.hpp"
 
 namespace memplan {

@@ -31,13 +31,18 @@ Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count c
   const Tensor pieces = empty("sum", result, rows.dtype());
   // Autocast sums in fp32, as do wider weights, and the gradient is then cast back.
   const bool casts = rows.dtype() != DType::fp32 && (runtime().autocast || wide == DType::fp32);
+  const bool keeps_rows = runtime().saved_tensor_hooks == nullptr;  // A checkpoint frees them before the last cast.
   on_backward(pieces, {parts, weights},
               {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)},
-              [shape = rows.shape().with(0, chunk), wide, casts](const Node& node, const Tensor&) {
-                Gradients grads = like_inputs("mul", node);
-                const Tensor cast = casts ? empty("to", shape, wide) : Tensor();
-                empty("mul", shape, wide);
-                return grads;
+              [shape = rows.shape().with(0, chunk), wide, casts, keeps_rows](const Node& node, const Tensor&) {
+                {
+                  const Tensor others = empty("mul", shape.with(0, node.output_shape[0] - shape[0]), node.output_dtype);
+                  const Tensor widened = casts ? empty("to", shape.without(1), wide) : Tensor();
+                  const Tensor second = casts ? empty("mul", shape, wide) : Tensor();
+                  const Tensor first = empty("mul", shape, wide);
+                  if (casts && keeps_rows) empty("to", shape, node.output_dtype);
+                }
+                return like_inputs("mul", node);
               });
   return clone(pieces);
 }
@@ -46,12 +51,9 @@ Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count c
 
 // Registering a parametrization runs it once, to check the result (torch/nn/utils/parametrize.py,
 // ParametrizationList.__init__).
-WeightInUse::WeightInUse(Tensor base, const WeightAdapter* adapter) {
-  if (adapter == nullptr || runtime().adapters_are_off) {
-    weight_ = std::move(base);
-    return;
-  }
-  make_ = adapter->activate();
+WeightInUse::WeightInUse(const std::function<Tensor()>& base, const WeightAdapter* adapter) : make_(base) {
+  if (adapter == nullptr || runtime().adapters_are_off) return;
+  make_ = adapter->activate(base);
   make_();
 }
 

@@ -13,13 +13,13 @@ class WeightAdapter {
  public:
   virtual ~WeightAdapter() = default;
   // The function makes the adapted weight, and holds what it needs for that.
-  virtual std::function<Tensor()> activate() const = 0;
+  virtual std::function<Tensor()> activate(const std::function<Tensor()>& base) const = 0;
 };
 
 // A weight during one pass. The adapted one is made at its first use, and held to the end.
 class WeightInUse {
  public:
-  WeightInUse(Tensor base, const WeightAdapter* adapter);
+  WeightInUse(const std::function<Tensor()>& base, const WeightAdapter* adapter);
   const Tensor& get();
 
  private:

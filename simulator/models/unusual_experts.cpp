@@ -1,6 +1,5 @@
 #include "simulator/models/unusual_experts.hpp"
 
-
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
@@ -10,8 +9,11 @@ namespace memplan {
 
 ExpertsBesideMlp::ExpertsBesideMlp(Module& layer, const ModelSpec& model, const ExpertsSpec& spec)
     : SparseMoe(layer, "", model, spec) {
-  const auto norm = [&](const char* name) { return make<Norm>(name, model.hidden_size, model.final_norm, model.liger); };
-  mlp_ = make<GatedMlp>("mlp", model.names, model.hidden_size, spec.shared_width, false, gating_of(model, model.liger.mlp));
+  const auto norm = [&](const char* name) {
+    return make<Norm>(name, model.hidden_size, model.final_norm, model.liger);
+  };
+  mlp_ = make<GatedMlp>("mlp", model.names, model.hidden_size, spec.shared_width, false,
+                        gating_of(model, model.liger.mlp));
   before_mlp_ = norm("pre_feedforward_layernorm");
   scaling_router_ = make<Module>("router");
   scaling_router_->add_parameter("scale", {model.hidden_size});

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "simulator/models/experts.hpp"
 
 namespace memplan {

@@ -126,8 +126,7 @@ Tensor scale_in_place(const Tensor& x) {
   Tensor y = x.detach();
   spend_in_place(x.bytes());
   const Tensor scale = without_data({}, x.dtype());
-  on_backward(y, {x}, {scale},
-              [](const Node&, const Tensor& grad) { return Gradients{unary("mul", grad)}; });
+  on_backward(y, {x}, {scale}, [](const Node&, const Tensor& grad) { return Gradients{unary("mul", grad)}; });
   return y;
 }
 

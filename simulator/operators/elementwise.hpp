@@ -6,7 +6,7 @@ namespace memplan {
 
 Tensor add(Operands inputs);
 Tensor add_in_place(const Tensor& sum, const Tensor& other);
-Tensor mask_in_place(const Tensor& x);  // `masked_fill_`
+Tensor mask_in_place(const Tensor& x);   // `masked_fill_`
 Tensor scale_in_place(const Tensor& x);  // by a tensor with one element
 Tensor sub(Operands inputs);
 Tensor mul(Operands inputs);

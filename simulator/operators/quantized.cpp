@@ -81,7 +81,7 @@ Tensor linear_from_checkpoint(const Tensor& input, const QuantizedWeight& weight
 
 Count QuantizedWeight::scales() const {
   if (format->method == Method::bnb4) return ceil_div(shape.numel(), kWeightsPerScale);
-  return shape[0] * (format->group > 0 ? ceil_div(shape[1], format->group) : 1);
+  return shape.numel() / shape[-1] * (format->group > 0 ? ceil_div(shape[-1], format->group) : 1);
 }
 
 Bytes QuantizedWeight::bytes_of_scales() const {

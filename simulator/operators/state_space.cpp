@@ -37,7 +37,9 @@ Tensor chunk_scan(const ScanInputs& inputs, Count chunk, std::vector<Tensor>& va
   const Count chunks = padded / chunk;
   const auto keep = [&](const Tensor& x) { return variables.emplace_back(x); };
   const bool holds_terms = runtime().behaviour.mamba_products == MambaProducts::held;
-  const auto for_each_head = [&](const Tensor& x) { return repeat_interleave(to(x, DType::fp32), 2, heads / x.size(2)); };
+  const auto for_each_head = [&](const Tensor& x) {
+    return repeat_interleave(to(x, DType::fp32), 2, heads / x.size(2));
+  };
   // [chunks of all samples, heads, chunk, channels]
   const auto in_chunks = [&](const Tensor& x) {
     return transpose(reshape(pad(x, 1, padded), {samples * chunks, chunk, heads, x.size(3)}), 1, 2);
@@ -69,12 +71,14 @@ Tensor chunk_scan(const ScanInputs& inputs, Count chunk, std::vector<Tensor>& va
   Tensor carried = contract(transpose(states, 2, 3), written, nullptr);
   const Shape of_chunks = carried.shape();
   const Count state_size = of_chunks[2] * of_chunks[3];
-  carried = keep(pad(reshape(carried, {samples, chunks, heads, state_size}), 1, chunks + 1));
+  carried = pad(reshape(carried, {samples, chunks, heads, state_size}), 1, chunks + 1);
+  if (holds_terms) keep(carried);
   const Tensor across = without_data({samples, heads, chunks + 1, chunks + 1}, DType::fp32);
   on_backward(across, {rates}, {}, [](const Node& node, const Tensor&) { return like_inputs("cumsum", node); });
   carried = keep(contract(across, transpose(carried, 1, 2), nullptr));
-  const Tensor entering = reshape(slice(transpose(carried, 1, 2), 1, chunks), of_chunks);
+  Tensor entering = reshape(slice(transpose(carried, 1, 2), 1, chunks), of_chunks);
   const Tensor read_out = contract(read, transpose(entering, 2, 3), holds_terms ? &variables : nullptr);
+  entering = {};
   const Tensor between = keep(mul({holds_terms ? read_out : keep(read_out), exp(rates)}));
 
   Tensor output = reshape(transpose(add({within, between}), 1, 2), skipped.shape());

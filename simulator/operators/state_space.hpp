@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "simulator/tensors/tensor.hpp"
 #include "model_specs/families/blocks.hpp"
+#include "simulator/tensors/tensor.hpp"
 
 namespace memplan {
 

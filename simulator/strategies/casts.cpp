@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "simulator/models/experts.hpp"
 #include "simulator/strategies/tuning.hpp"
 
 namespace memplan {
@@ -30,6 +31,11 @@ std::vector<Parameter*> parameters_of(Cast::Of part, const CausalLm& model) {
   std::set<int> packed;
   for (const Linear* layer : model.all<Linear>()) {
     if (layer->quantized) packed.insert(layer->weight().impl()->parameter);
+  }
+  for (SparseMoe* block : model.all<SparseMoe>()) {
+    for (const auto weight : {SparseMoe::Weight::gate_up, SparseMoe::Weight::down}) {
+      if (block->quantized(weight)) packed.insert(block->tensor_of(weight).impl()->parameter);
+    }
   }
   std::vector<Parameter*> found = model.parameters();
   std::erase_if(found, [&](const Parameter* parameter) {

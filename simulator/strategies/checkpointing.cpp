@@ -53,7 +53,8 @@ Tensor offloaded(const Block::Forward& forward, const Tensor& hidden, const Tens
   const Tensor on_host = empty("checkpoint", hidden.shape(), hidden.dtype(), Place::pinned);
   transfer(hidden.bytes(), Place::pinned);
   Tensor output = run_with_grad(false, forward, hidden, mask);
-  const auto recompute = [forward, mask = mask ? mask.detach() : mask, dtype = runtime().autocast](const Node& node, const Tensor& grad) {
+  const auto recompute = [forward, mask = mask ? mask.detach() : mask, dtype = runtime().autocast](const Node& node,
+                                                                                                   const Tensor& grad) {
     const Autocast autocast(dtype);
     const Tensor input = empty_like("checkpoint", node.saved[0]);
     transfer(input.bytes(), Place::pinned);

@@ -1,5 +1,6 @@
 #include "simulator/strategies/lora.hpp"
 
+#include "simulator/operators/decomposition.hpp"
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
@@ -18,6 +19,7 @@ class LoraAdapter final : public Linear::Adapter {
         dropout_(base, "lora_dropout"),
         a_(base, "lora_A", base.in_features(), lora.rank),
         b_(base, "lora_B", lora.rank, base.out_features()),
+        start_(lora.start),
         is_own_unit_(is_own_unit),
         has_dropout_(lora.dropout > 0),
         dropout_rate_(drops ? lora.dropout : 0) {
@@ -32,6 +34,7 @@ class LoraAdapter final : public Linear::Adapter {
 
   // DoRA's magnitudes start as the norms of the adapted weight (tuners/lora/dora.py, DoraLinearLayer.update_layer).
   void initialize() const override {
+    if (start_ != Lora::Start::at_random) start_from_weight();
     if (magnitude_ == nullptr) return;
     const auto matrix = [&] { return empty("dora", {base_.out_features(), base_.in_features()}, a_.weight().dtype()); };
     const Tensor dense = base_.quantized || !base_.weight().has_data() ? matrix() : Tensor();
@@ -56,6 +59,17 @@ class LoraAdapter final : public Linear::Adapter {
   }
 
  private:
+  // tuners/lora/layer.py, LoraLayer.pissa_init, takes the adapter out of the weight in fp32.
+  void start_from_weight() const {
+    const Shape shape{base_.out_features(), base_.in_features()};
+    const Count side = start_ == Lora::Start::from_svd ? std::min(shape[0], shape[1]) : 0;
+    const Tensor wide = to(base_.weight().detach(), DType::fp32);
+    const Tensor smaller = empty("svd", {side, side}, DType::fp32);
+    if (side > 0) decompose(shape);
+    use_cublas();
+    empty("pissa", {side > 0 ? 3 : 2, shape.numel()}, DType::fp32);
+  }
+
   Tensor dropped(const Tensor& x) const {
     return dropout_.call(x, [&](const Tensor& kept) { return dropout(kept, dropout_rate_); });
   }
@@ -94,6 +108,7 @@ class LoraAdapter final : public Linear::Adapter {
   Linear a_;
   Linear b_;
   Module* magnitude_ = nullptr;
+  Lora::Start start_;
   bool is_own_unit_;
   bool has_dropout_;
   double dropout_rate_;

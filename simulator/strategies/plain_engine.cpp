@@ -5,6 +5,7 @@
 #include "simulator/operators/autocast.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/strategies/ddp.hpp"
+#include "simulator/strategies/matrix_optimizer.hpp"
 #include "simulator/strategies/optimizer.hpp"
 #include "simulator/strategies/saving.hpp"
 #include "simulator/tensors/autograd.hpp"
@@ -44,8 +45,9 @@ class PlainEngine final : public Engine {
  public:
   PlainEngine(const TunedModel& model, const Job& job, Count ranks) : model_(model), job_(job), optimizer_(model, job) {
     model.load();
+    if (MatrixOptimizer::is_of(job)) matrix_optimizer_.emplace(model, job);
     if (ranks > 1) ddp_.emplace(model, *job.data_parallel());
-    for (const Parameters& group : model.optimizer_groups()) {
+    for (const Parameters& group : matrix_optimizer_ ? std::vector<Parameters>() : model.optimizer_groups()) {
       std::vector<Tensor>& tensors = groups_.emplace_back();
       for (const Parameter* parameter : group) tensors.push_back(parameter->tensor);
     }
@@ -68,9 +70,14 @@ class PlainEngine final : public Engine {
 
   void after_gradient(int parameter) override {
     if (ddp_) ddp_->after_gradient(parameter);
+    if (!matrix_optimizer_ || !job_.projection || !job_.projection->steps_in_backward) return;
+    Parameter& own = model_.module().parameter(parameter);
+    matrix_optimizer_->step({&own});
+    own.tensor.set_grad({});
   }
 
   void step() override {
+    if (matrix_optimizer_) matrix_optimizer_->step(model_.trainable());
     for (std::vector<Tensor> group : groups_) {
       std::erase_if(group, [](const Tensor& tensor) { return !tensor.grad(); });
       optimizer_.step(group);
@@ -92,6 +99,7 @@ class PlainEngine final : public Engine {
   const TunedModel& model_;
   const Job& job_;
   Optimizer optimizer_;
+  std::optional<MatrixOptimizer> matrix_optimizer_;  // in its place
   std::optional<Ddp> ddp_;
   std::vector<std::vector<Tensor>> groups_;
 };

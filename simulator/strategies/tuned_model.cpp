@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <iterator>
 #include <set>
+#include <unordered_map>
 
 #include "simulator/losses/head.hpp"
+#include "simulator/models/experts.hpp"
 #include "simulator/operators/views.hpp"
 #include "simulator/strategies/casts.hpp"
 #include "simulator/strategies/checkpointing.hpp"
@@ -85,8 +87,7 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
       spec_(with_expert_breaks(spec, job)),
       model_(spec_, kernels_for(job, spec)),
       base_(model_.parameters()),
-      total_parameters_(numel_of(base_)) {
-  for (const IdleWeights& idle : spec.idle_weights) total_parameters_ += idle.numel;
+      total_parameters_(numel_of(base_) + spec.idle_parameters()) {
   if (spec.quantization.packs()) quantize();
   apply_tuning(model_, job, *scenario.trainer);
   const bool peft_asks_for_gradients = job.checkpoints && job.tuning == Tuning::lora && !spec.quantization.packs();
@@ -122,8 +123,6 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
   throw InputError(fmt::format("{}: {}: {}", scenario.config, scenario.key_of(error.setting()), error.what()));
 }
 
-// bitsandbytes takes every linear layer but the head, and checkpoints only the decoder's projections. Stacked experts
-// are no linear layers, and stay as they are. Four-bit weights pose as floats, so that ZeRO-3 can shard them.
 void TunedModel::checkpoint_without_reentry() {
   Job changed = job_;
   changed.checkpointing = Checkpointing::non_reentrant;
@@ -131,9 +130,21 @@ void TunedModel::checkpoint_without_reentry() {
   if (const Fsdp* fsdp = job_.fsdp()) enable_fsdp_checkpointing(model_, *fsdp);
 }
 
+// bitsandbytes takes every linear layer but the head, and checkpoints only the decoder's projections. Stacked experts
+// are no linear layers, and usually stay as they are. Four-bit weights pose as floats, so that ZeRO-3 can shard them.
 void TunedModel::quantize() {
   const ModelSpec& spec = model_.spec();
   const Quantization& format = spec.quantization;
+  const auto pack = [&](const Tensor& weight, std::optional<QuantizedWeight>& slot) {
+    quantized_.push_back(&slot.emplace(QuantizedWeight{&format, weight.shape(), spec.dtype, weight}));
+    const bool poses =
+        format.method == Quantization::Method::bnb4 && !format.packs_into_bytes && weight.shape().rank() == 2;
+    const DType storage = poses ? format.compute_dtype : DType::int8;
+    if (format.method != Quantization::Method::bnb8) {  // Int8Params keeps its shape, which a router may read.
+      weight.impl()->layout = Layout::contiguous({ceil_div(weight.numel() * format.bits, 8 * size_of(storage))});
+    }
+    weight.impl()->dtype = storage;
+  };
   for (Linear* layer : model_.all<Linear>()) {
     const std::string& name = layer->name();
     if (layer == model_.lm_head || mentions_any(name, format.spared)) continue;
@@ -141,16 +152,18 @@ void TunedModel::quantize() {
     if (!format.is_bitsandbytes() && (name.ends_with("gate") || mentions_any(name, {"visual", "vision_tower"}))) {
       continue;
     }
-    const Tensor& weight = layer->weight();
-    layer->quantized = {&format, weight.shape(), spec.dtype, weight};
-    const bool poses = format.method == Quantization::Method::bnb4 && !format.packs_into_bytes;
-    const DType storage = poses ? format.compute_dtype : DType::int8;
-    if (format.method != Quantization::Method::bnb8) {  // Int8Params keeps its shape, which a router may read.
-      weight.impl()->layout = Layout::contiguous({ceil_div(weight.numel() * format.bits, 8 * size_of(storage))});
-    }
-    weight.impl()->dtype = storage;
-    quantized_.push_back(layer);
+    pack(layer->weight(), layer->quantized);
   }
+  const bool are_stacked = spec.stacks_experts(runtime().behaviour.experts != ExpertsAre::looped_over_modules);
+  for (SparseMoe* block :
+       format.takes_stacked_experts&& are_stacked ? model_.all<SparseMoe>() : std::vector<SparseMoe*>()) {
+    for (const auto weight : {SparseMoe::Weight::gate_up, SparseMoe::Weight::down})
+      pack(block->tensor_of(weight), block->quantized(weight));
+  }
+  std::unordered_map<int, std::size_t> places;
+  for (const Parameter* parameter : base_) places.emplace(parameter->index(), places.size());
+  std::ranges::sort(quantized_, {},
+                    [&](const QuantizedWeight* weight) { return places.at(weight->packed.impl()->parameter); });
 }
 
 ModelOutput TunedModel::operator()(const Batch& batch) const {
@@ -214,21 +227,25 @@ void TunedModel::move_from_host(std::optional<DType> engine_dtype) const {
 
 void TunedModel::load_on_device() const {
   Runtime& state = runtime();
-  if (state.device.platform == Platform::cuda && state.behaviour.loader_warms_up_allocator) {
+  if (state.device.platform == Platform::cuda && state.behaviour.loader_warms_up_allocator &&
+      !spec_.quantization.takes_stacked_experts) {
     state.record(Event::Kind::warm_up, warm_up_bytes());
   }
   buffer("weight", Role::weights, uncut_bytes_, DType::int8);
   auto next_quantized = quantized_.begin();
   for (const Parameter* parameter : base_) {
-    if (next_quantized == quantized_.end() || (*next_quantized)->id() != parameter->owner) {
+    if (next_quantized == quantized_.end() ||
+        (*next_quantized)->packed.impl().get() != parameter->tensor.impl().get()) {
       give_data(*parameter, parameter->tensor.dtype());
       continue;
     }
-    const QuantizedWeight& weight = (*next_quantized++)->quantized.value();
-    const Tensor whole = temporary_for(*parameter, "weight", Role::weights,
-                                       weight.format->is_bitsandbytes() ? weight.shape.numel() : 0, weight.dtype);
+    const QuantizedWeight& weight = **next_quantized++;
+    const bool quantizes = weight.format->is_bitsandbytes() && !weight.format->is_in_checkpoint;
+    const Tensor whole =
+        temporary_for(*parameter, "weight", Role::weights, quantizes ? weight.shape.numel() : 0, weight.dtype);
     const bool comes_twice =
-        weight.format->method == Quantization::Method::bnb8 && state.behaviour.int8_weights_arrive_twice;
+        (weight.format->method == Quantization::Method::bnb8 && state.behaviour.int8_weights_arrive_twice) ||
+        weight.shape.rank() == 3;  // The loader stacks the experts' own matrices in a copy.
     const Tensor again =
         temporary_for(*parameter, "weight", Role::weights, comes_twice ? whole.numel() : 0, weight.dtype);
     give_data(*parameter, parameter->tensor.dtype());
@@ -236,6 +253,12 @@ void TunedModel::load_on_device() const {
         buffer_for(*parameter, "scales", Role::weights, parameter->copies() * weight.bytes_of_scales(), DType::int8));
   }
   load_buffers();
+  // modeling_utils.py, _init_added_embeddings_weights_with_mean, centres the old table in fp32, beside the new one.
+  // It then checks their covariance, in six matrices.
+  if (const Tensor& table = model_.embed_tokens->weight(); job_.resizes_embeddings) {
+    const Tensor resized = buffer("weight", Role::weights, table.numel(), table.dtype());
+    buffer("sub", Role::weights, 2 * table.numel() + 6 * table.size(1) * table.size(1), DType::fp32);
+  }
   for (const Parameter* parameter : base_) {
     if (is_upcast_norm(*parameter, job_)) {
       give_data(*parameter, DType::fp32);
@@ -250,12 +273,12 @@ void TunedModel::load_on_device() const {
 }
 
 void TunedModel::load_on_host() const {
-  for (const Linear* layer : quantized_) {
-    const QuantizedWeight& weight = layer->quantized.value();
+  for (const QuantizedWeight* each : quantized_) {
+    const QuantizedWeight& weight = *each;
     const Tensor whole = buffer("weight", Role::weights, weight.shape.numel(), weight.dtype);
     const Tensor packed = buffer("weight", Role::weights, weight.packed.bytes(), DType::int8);
-    scales_.push_back(buffer_of_copies("scales", Role::weights, layer->copies(),
-                                       layer->copies() * weight.bytes_of_scales(), DType::int8));
+    scales_.push_back(buffer_of_copies("scales", Role::weights, weight.packed.copies(),
+                                       weight.packed.copies() * weight.bytes_of_scales(), DType::int8));
   }
   load_buffers();
   apply_casts(job_.recipe.casts_before_adapters, false);
@@ -325,7 +348,8 @@ void TunedModel::load_adapters() const {
     const Tensor original = buffer("all_gather", Role::gathered_weights, gathers ? parameter->numel() : 0, dtype);
     give_data(*parameter, dtype);
   }
-  for (const Linear* layer : job_.lora.is_dora ? model_.all<Linear>() : std::vector<Linear*>()) {
+  for (const Linear* layer :
+       job_.lora.is_dora || job_.lora.start != Lora::Start::at_random ? model_.all<Linear>() : std::vector<Linear*>()) {
     if (layer->adapter) layer->adapter->initialize();
   }
   if (!quantized_.empty()) {  // The adapters of quantized layers may be in fp32 from the start, unlike the embedding's.

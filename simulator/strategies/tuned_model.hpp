@@ -68,8 +68,8 @@ class TunedModel {
   Bytes uncut_bytes_ = 0;  // as it is loaded, before AutoTP cuts it
   Parameters all_;
   Parameters trainable_;
-  std::vector<const Linear*> quantized_;
-  mutable std::vector<Tensor> scales_;  // of those, once loaded
+  std::vector<const QuantizedWeight*> quantized_;  // in the order of their parameters
+  mutable std::vector<Tensor> scales_;             // of those, once loaded
   mutable std::vector<Tensor> idle_;
   Holding holding_{[this](References& references) {
     references.add(Holder::parameters, scales_);

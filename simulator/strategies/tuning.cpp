@@ -22,13 +22,16 @@ namespace {
 using Names = std::vector<std::string>;
 
 // Parts of the names of a vision-language model's modules.
-Names projector_names() { return {"visual.merger", "multi_modal_projector", "embed_vision", "embed_audio", "audio_tower.proj"}; }
+Names projector_names() {
+  return {"visual.merger", "multi_modal_projector", "embed_vision", "embed_audio", "audio_tower.proj"};
+}
 
 Names frozen_names(const ModelSpec& spec, const FrozenParts& frozen) {
   if (!spec.vision) return {};
   Names names = frozen.projector ? projector_names() : Names();
   if (frozen.tower) {
-    names.insert(names.end(), {"visual.pos_embed", "visual.patch_embed", "visual.blocks", "vision_tower", "vision_model", "audio_tower"});
+    names.insert(names.end(), {"visual.pos_embed", "visual.patch_embed", "visual.blocks", "vision_tower",
+                               "vision_model", "audio_tower"});
   }
   if (frozen.tower && frozen.projector_has_deepstack) {
     names.insert(names.end(), {"visual.embeddings", "visual.post_", "visual.downsample"});
@@ -83,15 +86,6 @@ Names trained_names(const CausalLm& model, const Job& job) {
 }
 
 FrozenParts parts_without_adapters(const Job& job) { return job.lora.trains_tower_whole ? FrozenParts() : job.frozen; }
-
-Names linear_names(const CausalLm& model, const Job& job) {
-  const Names passed_over = frozen_names(model.spec(), {.tower = parts_without_adapters(job).tower, .projector = true});
-  std::set<std::string> names;
-  for (const Linear* layer : model.all<Linear>()) {
-    if (layer != model.lm_head && !mentions_any(layer->name(), passed_over)) names.insert(last_part(layer->name()));
-  }
-  return {names.begin(), names.end()};
-}
 
 // PEFT's `modules_to_save`. They get no adapters.
 std::set<Module*> copied_modules(const CausalLm& model, const Lora& lora) {
@@ -177,6 +171,15 @@ std::vector<Module*> adapted_layers(const CausalLm& model, const Job& job, const
 }
 
 }  // namespace
+
+Names linear_names(const CausalLm& model, const Job& job) {
+  const Names passed_over = frozen_names(model.spec(), {.tower = parts_without_adapters(job).tower, .projector = true});
+  std::set<std::string> names;
+  for (const Linear* layer : model.all<Linear>()) {
+    if (layer != model.lm_head && !mentions_any(layer->name(), passed_over)) names.insert(last_part(layer->name()));
+  }
+  return {names.begin(), names.end()};
+}
 
 bool mentions_any(const std::string& name, const std::vector<std::string>& parts) {
   return std::ranges::any_of(parts, [&](const std::string& part) { return name.find(part) != std::string::npos; });

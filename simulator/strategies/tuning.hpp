@@ -19,4 +19,7 @@ void apply_tuning(CausalLm& model, const Job& job, const Trainer& trainer);
 
 bool mentions_any(const std::string& name, const std::vector<std::string>& parts);
 
+// The last parts of the names of the linear layers that a trainer means by "all".
+std::vector<std::string> linear_names(const CausalLm& model, const Job& job);
+
 }  // namespace memplan

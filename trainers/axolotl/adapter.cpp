@@ -34,12 +34,13 @@ Lora read_saved_adapter(const Fields& saved) {
 
 Lora read_new_adapter(const Fields& train, const ModelSpec& model) {
   constexpr const char* kKey = "lora_target_modules";
-  train.choice("peft_init_lora_weights", {"yes", "no", "gaussian"});
+  const bool is_pissa = train.choice("peft_init_lora_weights", {"yes", "no", "gaussian", "pissa"}) == "pissa";
   Lora lora{.rank = train.required_count("lora_r", {1, kLargestRank}),
             .dropout = train.number("lora_dropout", 0, 0, 1),
             .whole_modules = train.list("lora_modules_to_save"),
             .is_dora = train.flag("peft_use_dora"),
-            .parameters = train.list("lora_target_parameters")};
+            .parameters = train.list("lora_target_parameters"),
+            .start = is_pissa ? Lora::Start::from_svd : Lora::Start::at_random};
   if (!train.flag("lora_target_linear")) {
     if (!train.is_active(kKey)) train.fail(kKey, "missing; list the modules, or set lora_target_linear: true");
     read_targets(train, kKey, lora);

@@ -40,6 +40,9 @@ Attention read_attention(const Sources& sources) {
     train.fail(key, "this kernel is not modelled; flash_attention_2, sdpa and eager are");
   }
   const Attention wanted = is_flash ? Attention::flash : name == "sdpa" ? Attention::sdpa : Attention::eager;
+  // loaders/patch_manager.py, _apply_gemma_hybrid_attention, leaves the wide heads to SDPA.
+  const AttentionSpec* attention = sources.model->attention();
+  if (train.flag("gemma4_hybrid_attn_impl") && attention != nullptr && attention->sharing) return Attention::flash;
   if (!sources.model->offers(wanted)) {
     train.fail(key, fmt::format("not modelled for {} models", sources.model->family->type));
   }
@@ -234,7 +237,9 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   const bool freezes_pictures = train.flag("freeze_mm_modules");
   job.frozen = {.tower = freezes_pictures, .projector = freezes_pictures};
   if (train.is_active(kUnfrozen)) job.choices = read_unfrozen(train);
-  if (!job.choices.empty() && freezes_pictures) job.choices.push_back({"visual|vision_tower|multi_modal_projector"});
+  if (!job.choices.empty() && freezes_pictures)
+    job.choices.push_back(
+        {"visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio|multi_modal_projector"});
   // train.py, setup_reference_model.
   if (train.is_active("rl")) job.reference = adapts ? Reference::adapters_off : Reference::copy;
   job.half_precision = read_mixed_precision(sources);

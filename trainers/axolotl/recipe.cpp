@@ -92,6 +92,18 @@ void apply_loading(const Sources& sources, const Job& job, ModelSpec& model) {
   const Fields train(sources.train);
   model.dtype = loaded_dtype(sources);
   model.quantization = read_quantization(sources, model.dtype);
+  if (train.flag("quantize_moe_experts")) {  // monkeypatch/moe_quant.py, patch_moe_quantization_on_load
+    if (!model.quantization.is_bitsandbytes() || model.quantization.is_in_checkpoint ||
+        train.flag("lora_target_linear")) {
+      train.fail("quantize_moe_experts",
+                 "Axolotl needs load_in_4bit or load_in_8bit with it, and no lora_target_linear");
+    }
+    if (job.fsdp() || job.zero_stage() == 3) train.fail("quantize_moe_experts", "not modelled under FSDP or ZeRO-3");
+    model.quantization.takes_stacked_experts = true;
+  }
+  if (train.flag("liger_rms_norm_gated") && model.delta_rule() != nullptr) {
+    train.fail("liger_rms_norm_gated", "this kernel is not modelled");
+  }
   model.liger = liger_parts(sources, job.lora.kernels);
   if (train.flag("chunked_cross_entropy") && model.head.loss == LossKind::standard) model.head.loss = LossKind::chunked;
   // loaders/model.py, ModelLoader._resize_token_embeddings. The tokenizer is taken to fill the embedding's rows.

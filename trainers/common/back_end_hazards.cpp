@@ -166,13 +166,26 @@ bool trains_idle_tower(const Scenario& scenario) {
     return !job.frozen.tower && job.lora.targets.empty() && (job.lora.pattern.empty() || names_tower(job.lora.pattern));
   }
   if (!job.choices.empty() && std::ranges::none_of(job.choices, names_tower, &NamedChoice::pattern)) return false;
-  return job.tuning == Tuning::full && !(job.frozen.tower && job.frozen.projector);
+  // Freezing by the names of Qwen's modules misses the norms and the convolution around GLM's blocks.
+  const bool misses_some = scenario.model.vision->kind == VisionSpec::Kind::glm && !job.frozen.projector_has_deepstack;
+  return job.tuning == Tuning::full && (misses_some || !(job.frozen.tower && job.frozen.projector));
+}
+
+// The indexer of sparse attention only chooses keys, so no gradient reaches it.
+bool trains_indexer(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  if (!scenario.model.has_sparse_attention()) return false;
+  if (job.tuning == Tuning::lora) return job.lora.targets.empty() && job.lora.pattern.empty();
+  return job.tuning == Tuning::full || std::ranges::any_of(job.freeze.modules, [](const std::string& name) {
+           return name == "all" || name == "self_attn";
+         });
 }
 
 // What trains and gets no gradient; null if nothing does.
 const char* unused_part(const Scenario& scenario) {
   if (trains_unused_head(scenario)) return "lm_head";
   if (adapts_unused_router(scenario)) return "the router's adapter";
+  if (trains_indexer(scenario)) return "the attention's indexer";
   return trains_idle_tower(scenario) ? "the vision part, which sees no picture," : nullptr;
 }
 

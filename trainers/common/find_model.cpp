@@ -29,11 +29,11 @@ std::vector<std::string> folder_names(const std::string& path) {
 }
 
 // `a/b` may be a folder that is not here. These are the usual names of such a folder, and the accounts that publish
-// other owners' models unchanged.
+// other owners' models unchanged, or only quantized.
 bool keeps_others_models(const std::string& owner) {
   return is_among(owner,
                   "model models ckpt ckpts checkpoints weights pretrained pretrained_models hf_models llm llms data "
-                  "unsloth nousresearch llm-research ai-modelscope modelscope");
+                  "unsloth nousresearch llm-research ai-modelscope modelscope thebloke techxgenus hugging-quants");
 }
 
 // Such as `sft`, `full-merged` or `checkpoint-500`, which say nothing of the model.
@@ -49,12 +49,22 @@ bool names_a_run(const std::string& name) {
 // A catalog model's name, and then the usual words for a quantized checkpoint.
 std::optional<ModelSpec> quantized_from_catalog(const Fields& train, const std::string& key, const std::string& name) {
   const std::string lower = lowercase(name);
-  for (const char* method : {"-aqlm", "-gguf", "-bnb", "-hqq"}) {
+  if (lower.ends_with("-unsloth-bnb-4bit")) {
+    train.fail(key, "only its config.json says which layers stay in 16 bits; name a folder that has that file");
+  }
+  for (const char* method : {"-aqlm", "-gguf", "-hqq"}) {
     if (lower.find(method) != std::string::npos) {
       train.fail(key, fmt::format("{} weights are not modelled", method + 1));
     }
   }
   for (const auto& [suffix, format] : std::initializer_list<std::pair<std::string_view, Quantization>>{
+           {"-bnb-4bit",
+            {.method = Quantization::Method::bnb4,
+            .bits = 4,
+            .quantizes_scales = true,
+            .packs_into_bytes = true,
+            .spared = {"visual", "vision_", "multi_modal_projector"},
+            .is_in_checkpoint = true}},
            {"-awq", {.method = Quantization::Method::awq, .bits = 4, .group = 128}},
            {"-gptq", {.method = Quantization::Method::gptq, .bits = 4, .group = 128}},
            {"-gptq-int4", {.method = Quantization::Method::gptq, .bits = 4, .group = 128}},

@@ -86,6 +86,13 @@ void refuse_for_back_end(const Fields& train, const Scenario& scenario) {
   if (scenario.cluster.device.platform == Platform::ascend && is_bitsandbytes(job.optimizer)) {
     train.fail(scenario.key_of(Setting::optimizer), "bitsandbytes' optimizers on Ascend are not modelled");
   }
+  if (job.lora.start != Lora::Start::at_random && (job.zero_stage() == 3 || scenario.model.quantization.packs())) {
+    throw InputError("PEFT cannot start PiSSA from quantized or ZeRO-3 weights; run its preprocessing script first");
+  }
+  if (scenario.media.audio_tokens > 0 &&
+      (!scenario.model.audio || scenario.model.audio->kind != AudioSpec::Kind::whisper)) {
+    throw InputError("--audio-seconds: sound is not modelled for " + scenario.model.name);
+  }
   if (adapts_embedding(job, scenario.model)) refuse_for_embedding_adapter(train, scenario);
   if (job.fsdp()) refuse_for_fsdp(train, scenario, *job.fsdp());
   if (job.deepspeed()) refuse_for_deepspeed(train, scenario, *job.deepspeed());

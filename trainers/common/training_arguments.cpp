@@ -26,6 +26,8 @@ OptimizerKind read_optimizer(const Fields& train, const Behaviour& behaviour) {
                                 {"adamw_bnb_8bit", adamw_8bit},
                                 {"paged_adamw_8bit", paged_adamw_8bit},
                                 {"paged_adamw_32bit", paged_adamw},
+                                {"adamw_torch_8bit", torchao_adamw_8bit},
+                                {"adamw_torch_4bit", torchao_adamw_4bit},
                                 {"adafactor", adafactor},
                                 {"sgd", sgd}});
 }

@@ -64,6 +64,12 @@ AdaptedParameters adapted_parameters_of(const Scenario& scenario) try {
 }
 
 void add_version_hazards(Scenario& scenario) {
+  if (scenario.job.checkpoints && !scenario.stack.behaviour.family_checkpoints) {
+    const Family& family = *scenario.model.family;
+    scenario.hazards.push_back(
+        {"model_cannot_load", fmt::format("transformers refuses checkpointing for {} models before {}.{}", family.type,
+                                          family.versions.checkpoints_since[0], family.versions.checkpoints_since[1])});
+  }
   if (scenario.stack.behaviour.family_refuses_sdpa && scenario.job.attention == Attention::sdpa) {
     scenario.hazards.push_back(
         {"model_cannot_load", fmt::format("transformers {} does not run {} models with SDPA; choose eager attention or "

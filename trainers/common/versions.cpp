@@ -17,8 +17,8 @@ namespace memplan {
 namespace {
 
 // A job may run without these.
-constexpr std::array<const char*, 6> kOptional = {"deepspeed", "flash-attn", "flash-linear-attention", "liger-kernel", "mamba-ssm",
-                                                  "bitsandbytes"};
+constexpr std::array<const char*, 6> kOptional = {"deepspeed",    "flash-attn", "flash-linear-attention",
+                                                  "liger-kernel", "mamba-ssm",  "bitsandbytes"};
 
 Versions parse_named(const std::vector<std::string>& entries) {
   const std::vector<std::string> known = stack_libraries();

@@ -12,6 +12,7 @@
 #include "trainers/common/start_hazards.hpp"
 #include "trainers/llamafactory/keys.hpp"
 #include "trainers/llamafactory/media.hpp"
+#include "trainers/llamafactory/methods.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
 namespace memplan::llamafactory {
@@ -96,6 +97,7 @@ void add_collator_hazards(Scenario& scenario) {
 
 void mend_hazard(const std::string& id, Sources& sources) {
   if (id == kKtoCheckpoints) sources = sources.trainer->apply(sources, {.recompute = Recompute::on, .reenters = false});
+  if (id == kOptimizerHazard) sources.train.set("optim", "adamw_torch");
   if (id == kPrecision) sources.train.set(sources.hardware.device.has_bf16 ? "bf16" : "fp16", true);
   if (id != kPacking) return;
   const Job job = resolve(sources).job;

@@ -52,7 +52,12 @@ void read_kernels(const Fields& train, const Sources& sources, Job& job, Warning
   if (job.uses_liger && !reaches_model) {
     job.uses_liger = false;
     warnings.push_back(
-        {"liger_inactive", fmt::format("LLaMA-Factory does not apply Liger to {} models", model.family->type)});
+        {"liger_inactive",
+         fmt::format(
+             fmt::runtime(has_own_liger_switch(model) && !model.family->ecosystem.liger.loss
+                              ? "Liger's kernels for {} models are not modelled, so the figures are without them"
+                              : "LLaMA-Factory does not apply Liger to {} models"),
+             model.family->type)});
   }
   if (!model.delta_rule()) return;
   job.uses_linear_attention_kernels =
@@ -98,6 +103,7 @@ void read_tuning(const Fields& train, const ModelSpec& model, Job& job) {
 
 Reference read_reference(const Fields& train, const Job& job) {
   const std::string loss = train.choice("pref_loss", {"sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"});
+  if (job.is<Supervised>() && train.flag("use_asft_loss")) return Reference::copy;
   if (!job.is<Kto>() && (!job.is<Dpo>() || loss == "orpo" || loss == "simpo")) return Reference::none;
   return job.tuning == Tuning::lora && !train.has("ref_model") ? Reference::adapters_off : Reference::copy;
 }
@@ -126,6 +132,28 @@ Count longest_written(const Dataset& data) {
   return longest;
 }
 
+bool exports(const Sources& sources) {
+  const Fields train(sources.train);
+  return sources.command == "export" ||
+         (!sources.launch.is_pasted && train.has("export_dir") && !train.has("do_train"));
+}
+
+bool only_predicts(const Fields& train) { return train.flag("do_predict") && !train.flag("do_train"); }
+
+// train/tuner.py, export_model, or train/sft/workflow.py, run_sft, without training.
+void read_task(const Fields& train, const Sources& sources, Job& job) {
+  if (exports(sources)) {
+    job.objective = Chat{Chat::Task::merging, train.choice("export_device", {"cpu", "auto"}) == "cpu"};
+  } else if (only_predicts(train)) {
+    if (!train.flag("predict_with_generate"))
+      train.fail("do_predict", "modelled only with predict_with_generate: true");
+    for (const char* key : {"eval_num_beams", "generation_num_beams"}) train.choice(key, {"1"});
+    job.objective = Chat{Chat::Task::prediction};
+    job.batch = train.count("per_device_eval_batch_size", 8, {1, kLargestBatch});
+    job.half_precision = read_half_precision(train, sources.hardware.device, false);
+  }
+}
+
 // One conversation at a time, with a KV cache.
 Job read_chat(const Fields& train, const Sources& sources, Warnings& warnings) {
   train.choice("infer_backend", {"huggingface"});
@@ -135,6 +163,7 @@ Job read_chat(const Fields& train, const Sources& sources, Warnings& warnings) {
   Job job{.objective = Chat(), .tuning = Tuning::none, .checkpoints = false, .batch = 1, .accumulation = 1};
   // chat/hf_engine.py, HuggingfaceEngine._process_args: the answer comes on top of the prompt, and is part of the next.
   job.cutoff = std::min(kLongestSample, read_cutoff(train) + train.count("max_new_tokens", 1024, {1, kLongestSample}));
+  read_task(train, sources, job);
   read_kernels(train, sources, job, warnings);
   return job;
 }
@@ -171,6 +200,12 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   }
   read_kernels(train, sources, job, warnings);
   read_checkpointing(train, job, warnings);
+  // model/model_utils/checkpointing.py, prepare_model_for_training, only warns.
+  if (job.checkpoints && !sources.stack.behaviour.family_checkpoints && !train.flag("gradient_checkpointing")) {
+    job.checkpoints = false;
+    warnings.push_back(
+        {"checkpointing_inactive", "this transformers cannot checkpoint this model, so the job runs without"});
+  }
   job.adds_balancing_loss = adds_balancing_loss(train, sources);
   job.upcasts_logits = train.flag("upcast_lmhead_output");
   job.upcasts_norms = train.flag("upcast_layernorm");
@@ -200,7 +235,7 @@ bool has_own_liger_switch(const ModelSpec& model) {
 
 bool is_chat(const Sources& sources) {
   const Fields train(sources.train);
-  return sources.command == "chat" ||
+  return sources.command == "chat" || exports(sources) || only_predicts(train) ||
          (!sources.launch.is_pasted && train.has("infer_backend") && !train.has("do_train"));
 }
 

@@ -10,18 +10,19 @@
 #include "trainers/common/launch_script.hpp"
 #include "trainers/llamafactory/attention.hpp"
 #include "trainers/llamafactory/megatron.hpp"
+#include "trainers/llamafactory/methods.hpp"
 #include "trainers/llamafactory/releases.hpp"
 
 namespace memplan::llamafactory {
 namespace {
 
 bool is_command(const std::string& word) {
-  return word == "train" || word == "chat" || word == "webchat" || word == "api";
+  return word == "train" || word == "chat" || word == "webchat" || word == "api" || word == "export";
 }
 
 Program running(const std::string& command, std::size_t arguments) {
   if (command == "train") return {.arguments = arguments, .is_launcher = true, .reads_node_variables = true};
-  return {.arguments = arguments, .command = "chat", .is_launcher = true};
+  return {.arguments = arguments, .command = command == "export" ? "export" : "chat", .is_launcher = true};
 }
 
 }  // namespace
@@ -32,7 +33,8 @@ std::optional<Program> find_cli(std::span<const std::string> words) {
   if (first.ends_with("llamafactory/launcher.py")) return Program{1};
   const std::string name = std::filesystem::path(first).filename();
   if (name != "llamafactory-cli" && name != "lmf" && !first.ends_with("llamafactory/cli.py")) return std::nullopt;
-  if (words.size() == 1 || !is_command(words[1])) throw InputError(first + ": only `train` and `chat` are modelled");
+  if (words.size() == 1 || !is_command(words[1]))
+    throw InputError(first + ": only `train`, `chat` and `export` are modelled");
   return running(words[1], 2);
 }
 
@@ -55,9 +57,13 @@ std::vector<std::string> packages_for(const Sources& sources) {
     packages.emplace_back("flash-linear-attention");
   }
   if (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel")) add_liger_packages(sources, packages);
-  if (train.is_active("quantization_bit") || train.text("optim").ends_with("bit")) {
+  const bool uses_torchao = train.text("optim").starts_with("adamw_torch_") && train.text("optim").ends_with("bit");
+  if (uses_torchao) packages.emplace_back("torchao");
+  if (train.is_active("quantization_bit") || sources.model->quantization.is_bitsandbytes() ||
+      (train.text("optim").ends_with("bit") && !uses_torchao)) {
     packages.emplace_back("bitsandbytes");
   }
+  std::ranges::copy(packages_of_methods(train), std::back_inserter(packages));
   return packages;
 }
 

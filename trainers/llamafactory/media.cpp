@@ -42,7 +42,8 @@ Media read_media(const Sources& sources, const Job& job) {
     throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
-  if (request.video_frames && tower.frames == 1) throw InputError("--video-frames: video is not modelled for " + model.name);
+  if (request.video_frames && tower.frames == 1)
+    throw InputError("--video-frames: video is not modelled for " + model.name);
   if (!takes_pictures(sources)) {
     if (!request.asks_for_pictures()) return {};
     train.fail(job.is<Pretraining>() ? "stage" : "template",

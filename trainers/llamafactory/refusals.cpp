@@ -17,7 +17,7 @@ using Method = Quantization::Method;
 void refuse_for_quantization(const Fields& train, const Scenario& scenario) {
   const Quantization& weights = scenario.model.quantization;
   const Job& job = scenario.job;
-  const char* key = weights.is_bitsandbytes() ? "quantization_bit" : "model_name_or_path";
+  const char* key = weights.is_bitsandbytes() && !weights.is_in_checkpoint ? "quantization_bit" : "model_name_or_path";
   if (weights.method == Method::dequantized && !Release(scenario.stack).dequantizes_checkpoints()) {
     train.fail(key, "FP8 and MXFP4 weights are modelled from LLaMA-Factory 0.9.4, which widens them as they load");
   }
@@ -25,7 +25,7 @@ void refuse_for_quantization(const Fields& train, const Scenario& scenario) {
   if (job.tuning == Tuning::full || job.tuning == Tuning::freeze) {
     train.fail("finetuning_type", "LLaMA-Factory trains quantized weights only through adapters; use lora");
   }
-  if (job.zero_stage() == 3 && weights.method != Method::bnb4) {
+  if (job.zero_stage() == 3 && (weights.method != Method::bnb4 || weights.is_in_checkpoint)) {
     train.fail(key, "LLaMA-Factory refuses quantized weights under ZeRO-3, but for quantization_bit: 4; use stage 2");
   }
   if (job.lora.is_dora && (!weights.is_bitsandbytes() || Release(scenario.stack).refuses_quantized_dora())) {
@@ -51,8 +51,8 @@ void refuse_for_chat(const Fields& train, const Scenario& scenario) {
   if (scenario.job.deepspeed()) {
     train.fail("deepspeed", "does nothing in a chat; if this job trains, add do_train: true");
   }
-  if (scenario.cluster.ranks > 1) {
-    throw InputError("--devices: a chat model spread over several devices is not modelled");
+  if (scenario.cluster.nodes > 1 && std::get<Chat>(scenario.job.objective).task != Chat::Task::prediction) {
+    throw InputError("--nodes: one process cannot spread a model over several nodes");
   }
 }
 
@@ -91,7 +91,7 @@ void refuse_for_fsdp(const Fields& train, const Scenario& scenario, const Fsdp& 
   if (job.is<RewardModelling>() || job.is<Chat>()) {
     train.fail("stage", "a reward model or a chat under FSDP is not modelled");
   }
-  if (weights.packs() && (weights.method != Method::bnb4 || fsdp.version == 2)) {
+  if (weights.packs() && (weights.method != Method::bnb4 || weights.is_in_checkpoint || fsdp.version == 2)) {
     train.fail(weights.is_bitsandbytes() ? "quantization_bit" : "model_name_or_path",
                "of quantized weights, only quantization_bit: 4 under FSDP 1 is modelled");
   }

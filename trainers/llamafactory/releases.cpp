@@ -7,7 +7,8 @@ namespace memplan::llamafactory {
 bool Release::marks_as_leaf(std::string_view experts_class) const {
   constexpr std::array<std::string_view, 4> kSince093 = {"Qwen2MoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock",
                                                          "DeepseekV2Moe", "DeepseekV3MoE"};
-  constexpr std::array<std::string_view, 4> kNotKnown = {"GlmMoeDsaMoE", "MiniMaxM2SparseMoeBlock", "MiMoV2FlashMoE", "NemotronHMoE"};
+  constexpr std::array<std::string_view, 4> kNotKnown = {"GlmMoeDsaMoE", "MiniMaxM2SparseMoeBlock", "MiMoV2FlashMoE",
+                                                         "NemotronHMoE"};
   if (experts_class == "MixtralSparseMoeBlock") return since({0, 5});
   if (experts_class == "Llama4TextMoe") return since({0, 9, 3});
   if (experts_class == "Glm4MoeLiteMoE") return since({0, 9, 5});

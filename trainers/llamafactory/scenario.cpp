@@ -11,11 +11,13 @@
 #include "trainers/common/model_code.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/scenario.hpp"
+#include "trainers/common/unsloth.hpp"
 #include "trainers/llamafactory/adapter.hpp"
 #include "trainers/llamafactory/hazards.hpp"
 #include "trainers/llamafactory/job.hpp"
 #include "trainers/llamafactory/media.hpp"
 #include "trainers/llamafactory/megatron.hpp"
+#include "trainers/llamafactory/methods.hpp"
 #include "trainers/llamafactory/recipe.hpp"
 #include "trainers/llamafactory/refusals.hpp"
 #include "trainers/llamafactory/releases.hpp"
@@ -54,6 +56,7 @@ void warn_of_inactive_method(const Fields& train, Scenario& scenario) {
 
 std::vector<std::string> keys_that_matter(const Scenario& scenario) {
   const Job& job = scenario.job;
+  if (job.only_merges()) return {"export_device"};
   if (job.is<Chat>()) return {"cutoff_len", "max_new_tokens", "flash_attn"};
   std::vector<std::string> keys = {"stage", "finetuning_type", "cutoff_len"};
   if (job.tuning == Tuning::lora) keys.insert(keys.end(), {"lora_rank", "lora_target"});
@@ -68,7 +71,7 @@ void apply_launcher(const Sources& sources, Scenario& scenario) {
   const Environment& environment = sources.environment;
   Cluster& cluster = scenario.cluster;
   const bool uses_torchrun =
-      sources.launch.launcher == Launcher::trainers && !sources.accelerate &&
+      sources.launch.launcher == Launcher::trainers && !sources.accelerate && !scenario.job.is<Chat>() &&
       (cluster.ranks > 1 || !scenario.job.data_parallel() || is_enabled(environment, "FORCE_TORCHRUN"));
   if (cluster.device.platform != Platform::cuda || !uses_torchrun || !Release(sources.stack).expands_segments() ||
       !is_enabled(environment, "OPTIM_TORCH", "1")) {
@@ -103,6 +106,7 @@ Scenario read_scenario(const Sources& sources) {
                                    "ref_model_quantization_bit", scenario);
   }
 
+  apply_methods(train, scenario);
   scenario.media = read_media(sources, job);
   apply_dataset(sources, {!train.flag("disable_shuffling"), train.flag("streaming") ? "streaming" : nullptr}, scenario);
   refuse_combinations(sources, scenario);
@@ -114,6 +118,7 @@ Scenario read_scenario(const Sources& sources) {
   scenario.assumed = defaulted_keys(train, job, keys_that_matter(scenario));
   apply_environment(sources, {"OPTIM_TORCH", "FORCE_TORCHRUN", "USE_MCA", "ALLOW_EXTRA_ARGS"}, scenario);
   apply_launcher(sources, scenario);
+  if (train.flag("use_unsloth")) apply_unsloth(train, "use_unsloth", train.text("quantization_bit") == "4", scenario);
   warn_of_assumed_memory(scenario.cluster.device, scenario.warnings);
   return scenario;
 }

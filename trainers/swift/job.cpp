@@ -37,11 +37,11 @@ std::vector<std::string> read_modules(const Fields& train, const char* key, cons
 
 // pipelines/train/tuner.py, prepare_adapter.
 Lora read_lora(const Fields& train, const ModelSpec& model) {
-  train.choice("tuner_backend", {"peft"});
+  train.choice("tuner_backend", {"peft", "unsloth"});
   train.choice("lora_bias", {"none"});
   const std::string start = lowercase(train.text("init_weights", "true"));
-  if (start != "true" && start != "false" && start != "gaussian") {
-    train.fail("init_weights", "starting the adapters from the weights or their gradients is not modelled");
+  if (start != "true" && start != "false" && start != "gaussian" && !start.starts_with("pissa")) {
+    train.fail("init_weights", "only true, false, gaussian and pissa are modelled");
   }
   Lora lora{.rank = train.count("lora_rank", 8, {1, kLargestRank}),
             .dropout = train.number("lora_dropout", 0.05, 0, 1),
@@ -51,6 +51,7 @@ Lora read_lora(const Fields& train, const ModelSpec& model) {
             .is_dora = train.flag("use_dora"),
             .pattern = train.text("target_regex"),
             .parameters = train.list("target_parameters")};
+  if (start.starts_with("pissa")) lora.start = start == "pissa" ? Lora::Start::from_svd : Lora::Start::from_fast_svd;
   if (!lora.pattern.empty()) lora.targets.clear();
   if (lora.targets == std::vector<std::string>{kAllLinear}) lora.targets.clear();
   if (std::ranges::count(lora.targets, kAllLinear) > 0 && (model.vision || model.experts() != nullptr)) {

@@ -30,7 +30,7 @@ Quantization read_bitsandbytes(const Fields& train, DType loaded) {
           .quantizes_scales = !is_int8 && train.flag("bnb_4bit_use_double_quant", true),
           .compute_dtype = dtype_in(train, "bnb_4bit_compute_dtype", loaded == DType::bf16 ? loaded : DType::fp32),
           .packs_into_bytes = train.text("bnb_4bit_quant_storage", "uint8") == "uint8",
-          .spared = {"mlp.shared_expert_gate", "visual", "vision_tower", "multi_modal_projector"}};
+          .spared = {"mlp.shared_expert_gate", "visual", "vision_", "audio_", "embed_vision", "multi_modal_projector"}};
 }
 
 // model/npu_patch/model.py, apply_patch.
@@ -144,6 +144,13 @@ std::vector<Cast> casts_of_adapters(const Sources& sources, const Scenario& scen
 ModelSpec as_loaded(ModelSpec model, const Sources& sources) {
   const Fields train(sources.train);
   model.dtype = loaded_dtype(sources);
+  // model/register.py, ModelLoader._add_new_special_tokens. The tokenizer is taken to fill the embedding's rows.
+  if (const std::vector<std::string> tokens = train.list("new_special_tokens"); !tokens.empty()) {
+    if (std::ranges::any_of(tokens, [](const std::string& token) { return token.ends_with(".txt"); })) {
+      train.fail("new_special_tokens", "the file is not read; list the tokens themselves");
+    }
+    model.vocabulary = round_up(model.vocabulary + std::ssize(tokens), 128);
+  }
   if (model.quantization.packs()) {
     model.quantization.compute_dtype = model.dtype;
   } else if (model.quantization.method == Quantization::Method::none) {

@@ -11,6 +11,7 @@
 #include "trainers/common/scenario.hpp"
 #include "trainers/common/start_hazards.hpp"
 #include "trainers/common/trl_losses.hpp"
+#include "trainers/common/unsloth.hpp"
 #include "trainers/swift/back_ends.hpp"
 #include "trainers/swift/defaults.hpp"
 #include "trainers/swift/job.hpp"
@@ -112,6 +113,9 @@ Scenario read_scenario(const Sources& written) {
   scenario.assumed = defaulted_keys(Fields(written.train), scenario.job, keys_that_matter(scenario));
   std::erase(scenario.assumed, "bf16");  // It follows torch_dtype.
   apply_environment(sources, own_variables(), scenario);
+  if (const Fields train(sources.train); train.text("tuner_backend") == "unsloth") {
+    apply_unsloth(train, "tuner_backend", train.text("quant_bits") == "4", scenario);
+  }
   warn_of_assumed_memory(scenario.cluster.device, scenario.warnings);
   return scenario;
 }

@@ -75,6 +75,26 @@ void refuse_combinations(const Fields& train, const Scenario& scenario) {
   refuse_remote_code(train, scenario, train.flag("trust_remote_code"));
 }
 
+// trainer.py, Trainer.evaluation_loop, keeps the logits for `compute_metrics` until `eval_accumulation_steps` moves
+// them.
+void read_metrics(const Fields& train, Scenario& scenario) {
+  Job& job = scenario.job;
+  if (!job.eval_batch || !train.flag("compute_metrics") || train.flag("prediction_loss_only")) return;
+  constexpr Count kMostSamples = 1 << 20;
+  const Count listed = scenario.data ? std::ssize(scenario.data->eval.rows) : 0;
+  const Count batches =
+      ceil_div(train.count("eval_samples", listed, {1, kMostSamples}), *job.eval_batch * scenario.cluster.ranks);
+  const Count moved =
+      train.flag("batch_eval_metrics") ? 1 : train.count("eval_accumulation_steps", batches, {1, kMostSamples});
+  job.kept_eval_batches = batches > 0 ? std::min(batches, moved) : moved;
+  if (job.kept_eval_batches == 0) train.fail("compute_metrics", "say how many samples it gets, as in eval_samples=500");
+  const double samples =
+      static_cast<double>(job.kept_eval_batches * scenario.cluster.ranks) * static_cast<double>(*job.eval_batch);
+  if (samples * static_cast<double>(scenario.longest_useful() * scenario.model.vocabulary) > 1e17) {
+    train.fail("compute_metrics", "the logits of so many samples fit on no device; set eval_accumulation_steps");
+  }
+}
+
 // Each with the key that would say otherwise. The keys are returned.
 std::vector<std::string> warn_of_assumptions(const Fields& train, Scenario& scenario) {
   const Job& job = scenario.job;
@@ -104,12 +124,13 @@ std::vector<std::string> warn_of_assumptions(const Fields& train, Scenario& scen
         fmt::format(" that {}; where it does otherwise, say so with KEY=VALUE before --", fmt::join(assumed, ", "));
   }
   scenario.warnings.push_back({"code_assumed", message});
-  if (job.eval_batch && !train.flag("prediction_loss_only") && !train.has("eval_accumulation_steps")) {
+  if (job.eval_batch && !train.flag("prediction_loss_only") && !train.has("eval_accumulation_steps") &&
+      !train.has("compute_metrics")) {
     scenario.warnings.push_back(
         {"script_may_keep_logits",
          "if the script has compute_metrics without preprocess_logits_for_metrics, the logits of all evaluation "
-         "samples "
-         "pile up on the device, which is not counted; prediction_loss_only or eval_accumulation_steps prevents that"});
+         "samples pile up on the device; compute_metrics=true eval_samples=N counts them, and eval_accumulation_steps "
+         "limits them"});
   }
   return keys;
 }
@@ -135,6 +156,7 @@ Scenario read_scenario(const Sources& sources) {
   // A script's `compute_metrics` would need the logits.
   scenario.stack.behaviour.evaluation_skips_logits &= train.flag("prediction_loss_only");
   apply_dataset(sources, {.streaming_key = train.flag("streaming") ? "streaming" : nullptr}, scenario);
+  read_metrics(train, scenario);
   refuse_combinations(train, scenario);
   add_start_hazards(sources, train_keys(), scenario);
   add_back_end_hazards(sources, job.tuning == Tuning::lora, scenario);

@@ -31,6 +31,13 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
   add_start_hazards(sources, train_keys(), scenario);
   add_back_end_hazards(sources, scenario.job.tuning == Tuning::lora, scenario);
   const Release release(sources);
+  // trainer/sft_trainer.py looks for the hidden states in a backbone, and Llama 4's has a head of its own.
+  if (fuses_head(scenario.job.recipe.loss) &&
+      std::string_view(scenario.model.names.head).starts_with("language_model.")) {
+    scenario.hazards.push_back({"loss_cannot_run",
+                                "TRL's loss finds no hidden states in this model's output, so the first "
+                                "step fails; use another trainer"});
+  }
   const bool has_reference = scenario.job.reference != Reference::none;
   if (has_reference && release.since({0, 13}) && !release.since({0, 27}) &&
       scenario.stack.is_at_least("transformers", {5})) {

@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import importlib.util
 import inspect
 import json
+import sys
 import types
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,22 @@ import tokenizers
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+
+
+def quantize_experts(model: Any) -> None:
+    """Axolotl's `quantize_moe_experts` patches the loader's function for each weight, which the stand-in never calls."""
+    patch = sys.modules.get("axolotl.monkeypatch.moe_quant")
+    if not patch or not patch._moe_load_state["patched"]:
+        return
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    for name in [name for name, weight in model.named_parameters() if weight.dim() == 3 and "expert" in name]:
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        setattr(owner, leaf, torch.nn.Parameter(getattr(owner, leaf).data.cuda()))
+        if hasattr(patch, "record_quantized_expert"):
+            patch.record_quantized_expert(path, owner)
+        replace_parameter_4bit(owner, leaf, compress_statistics=patch._moe_load_state["compress_statistics"])
 
 
 def quantize(model: Any, settings: Any) -> Any:
@@ -34,6 +52,7 @@ def quantize(model: Any, settings: Any) -> Any:
             continue
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, loaded)
+    quantize_experts(model)
     torch.nn.Module.to(model, "cuda")
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)
@@ -88,6 +107,8 @@ def build_without_weights() -> None:
         return quantize(model, quantization) if quantization else model
 
     transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    if importlib.util.find_spec("transformers.models.qwen2_5_omni"):  # Its own loader also reads the speakers' voices.
+        transformers.Qwen2_5OmniForConditionalGeneration.from_pretrained = classmethod(from_pretrained)
 
 
 def let_model_classes_load() -> None:
@@ -132,6 +153,8 @@ def stand_in_for_tokenizer(config: Any) -> str:
     kind = transformers.Qwen2TokenizerFast if is_class_checked else transformers.PreTrainedTokenizerFast
     tokenizer = kind(tokenizer_object=words, pad_token="<pad>", eos_token="<|im_end|>")
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    missing = config.get_text_config().vocab_size - len(tokenizer)  # Added tokens then outgrow the embedding.
+    kind.__len__ = lambda self: missing + len(self.get_vocab())
     processor = tokenizer
     if has_vision:
         from_numpy = torch.from_numpy

@@ -35,6 +35,8 @@ class ScriptArguments:
     pad_to_multiple_of: int = 1
     image_side: int = 0  # of the one picture in each sample
     audio_seconds: int = 0
+    compute_metrics: bool = False
+    eval_samples: int = 0
 
 
 def parser() -> Any:
@@ -53,6 +55,9 @@ def load_model(script: ScriptArguments, settings: Any) -> Any:
             bnb_4bit_compute_dtype=torch.float16 if settings.fp16 else torch.bfloat16 if settings.bf16 else None,
         )
     kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    if hasattr(config, "thinker_config"):
+        kind, options["config"] = transformers.Qwen2_5OmniThinkerForConditionalGeneration, config.thinker_config
+        config.thinker_config._attn_implementation = script.attn_implementation
     model = kind.from_pretrained(script.model_name_or_path, **options)
     for name, parameter in model.named_parameters():
         if script.freeze_vision_tower and re.fullmatch(TOWERS, name):
@@ -136,7 +141,8 @@ def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: t
             settings,
             data_collator=collate,
             train_dataset=rows * step * settings.max_steps,
-            eval_dataset=rows * 2 * settings.per_device_eval_batch_size,
+            eval_dataset=rows * (script.eval_samples // devices or 2 * settings.per_device_eval_batch_size),
+            compute_metrics=(lambda predictions: {}) if script.compute_metrics else None,
             callbacks=[training.StopAfterSteps(mark, script.attn_implementation == "flash_attention_2")],
         )
         try:

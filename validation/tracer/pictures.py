@@ -33,9 +33,23 @@ def as_tiles(tower: Any, pixels: int) -> tuple[int, Inputs]:
     return tiles * (tile // patch) ** 2 // 4, {"pixel_values": zeros(tiles, 3, tile, tile)}
 
 
+def keep_real_tokens(count: int) -> None:
+    """Gemma 4's pooler finds its padding in a tensor that is too large to have values here."""
+    pooler = transformers.models.gemma4.modeling_gemma4.Gemma4VisionPooler
+    forward = pooler.forward
+
+    def with_mask(*args: object, **kwargs: object) -> tuple[torch.Tensor, torch.Tensor]:
+        states, mask = forward(*args, **kwargs)
+        mask[:, count:] = False
+        return states, mask
+
+    pooler.forward = with_mask
+
+
 def as_padded_patches(tower: Any, pixels: int) -> tuple[int, Inputs]:
     """Gemma 4 scales any square to 16 by 16 tokens, and pads it to 280."""
     side, patches = 16 * tower.pooling_kernel_size, 280 * tower.pooling_kernel_size**2
+    keep_real_tokens(16**2)
     places = torch.full((1, patches, 2), -1)
     places[0, : side**2] = torch.cartesian_prod(torch.arange(side), torch.arange(side))
     return 16**2, {"pixel_values": zeros(1, patches, 3 * tower.patch_size**2), "image_position_ids": places}

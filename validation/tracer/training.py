@@ -76,6 +76,28 @@ def make_llamafactory_importable() -> None:
     os.environ.update(DISABLE_VERSION_CHECK="1", HF_HUB_OFFLINE="1")
 
 
+def skip_text_metrics() -> None:
+    """They score the generated text on the host, with packages that the stack lacks."""
+    from llamafactory.hparams import parser
+    from llamafactory.train.sft import metric
+
+    parser._check_extra_dependencies = lambda *args, **kwargs: None
+    metric.ComputeSimilarity.__call__ = lambda *args, **kwargs: {}
+
+
+def generate_with_cache() -> None:
+    """A published model's generation_config.json leaves the cache on, and the stand-in has no such file."""
+    generate = transformers.GenerationMixin.generate
+    transformers.GenerationMixin.generate = lambda *args, **kwargs: generate(*args, **kwargs | {"use_cache": True})
+
+
+def skip_random_generators() -> None:
+    """APOLLO seeds a generator on the device for each projector, and no such generator can be made without a GPU."""
+    from apollo_torch import random_projector
+
+    random_projector.stable_randn = lambda shape, seed, device, dtype: torch.empty(shape, device=device, dtype=dtype)
+
+
 def prepare(args: dict[str, Any], devices: int, mark: Mark) -> None:
     """Does what every trainer needs: stands in for the other ranks and the checkpoint, and marks the phases."""
     uses_deepspeed = bool(args.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED"))
@@ -120,6 +142,11 @@ def train(
     make_llamafactory_importable()
     from llamafactory.train.tuner import run_exp
 
+    if args.get("predict_with_generate"):
+        skip_text_metrics()
+        generate_with_cache()
+    if args.get("use_apollo"):
+        skip_random_generators()
     config = transformers.AutoConfig.from_pretrained(args["model_name_or_path"])
     endless = itertools.cycle(lengths)
     micro_steps = args.get("gradient_accumulation_steps", 1) * (steps + 1)

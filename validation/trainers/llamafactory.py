@@ -34,4 +34,6 @@ def optional_libraries(case: Case) -> list[str]:
     train = case["train"]
     uses_liger = train.get("enable_liger_kernel") or train.get("use_liger_kernel")
     uses_bitsandbytes = train.get("quantization_bit") or "bit" in train.get("optim", "")
-    return ["liger-kernel"] * bool(uses_liger) + ["bitsandbytes"] * bool(uses_bitsandbytes)
+    projects = train.get("use_galore") or train.get("use_apollo")  # Their packages import bitsandbytes.
+    wanted = {"liger-kernel": uses_liger, "bitsandbytes": uses_bitsandbytes or projects, "galore-torch": projects}
+    return [name for name, is_wanted in wanted.items() if is_wanted]

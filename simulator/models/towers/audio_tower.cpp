@@ -14,12 +14,18 @@ namespace {
 class WhisperBlock final : public TowerBlock {
  public:
   WhisperBlock(Module& parent, const std::string& name, const ModelSpec& model, Attention kind)
-      : TowerBlock(parent, name), spec_(model.audio.value()), kind_(kind), dtype_(model.dtype),
-        attention_(*this, "self_attn"), key_(attention_, "k_proj", spec_.width, spec_.width),
-        value_(attention_, "v_proj", spec_.width, spec_.width, true), query_(attention_, "q_proj", spec_.width, spec_.width, true),
+      : TowerBlock(parent, name),
+        spec_(model.audio.value()),
+        kind_(kind),
+        dtype_(model.dtype),
+        attention_(*this, "self_attn"),
+        key_(attention_, "k_proj", spec_.width, spec_.width),
+        value_(attention_, "v_proj", spec_.width, spec_.width, true),
+        query_(attention_, "q_proj", spec_.width, spec_.width, true),
         output_(attention_, "out_proj", spec_.width, spec_.width, true),
         first_norm_(*this, "self_attn_layer_norm", spec_.width, NormKind::layer),
-        first_(*this, "fc1", spec_.width, spec_.inner_width, true), second_(*this, "fc2", spec_.inner_width, spec_.width, true),
+        first_(*this, "fc1", spec_.width, spec_.inner_width, true),
+        second_(*this, "fc2", spec_.inner_width, spec_.width, true),
         second_norm_(*this, "final_layer_norm", spec_.width, NormKind::layer) {}
 
  private:
@@ -62,7 +68,8 @@ class WhisperTower final : public AudioTower {
     first_ = make<Convolution>("conv1", Shape{spec_.width, spec_.mel_bins, 3}, true);
     second_ = make<Convolution>("conv2", Shape{spec_.width, spec_.width, 3}, true);
     make<Embedding>("audio_bos_eos_token", 2, spec_.outputs);
-    for (Count i = 0; i < spec_.depth; ++i) blocks_.push_back(make<WhisperBlock>("layers." + std::to_string(i), model, kind));
+    for (Count i = 0; i < spec_.depth; ++i)
+      blocks_.push_back(make<WhisperBlock>("layers." + std::to_string(i), model, kind));
     norm_ = make<Norm>("ln_post", spec_.width, NormKind::layer);
     projection_ = make<Linear>("proj", spec_.width, spec_.outputs, true);
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "simulator/models/towers/block.hpp"
 
 namespace memplan {

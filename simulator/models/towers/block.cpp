@@ -1,11 +1,10 @@
 #include "simulator/models/towers/block.hpp"
 
-
+#include "simulator/operators/attention.hpp"
 #include "simulator/operators/elementwise.hpp"
+#include "simulator/operators/liger.hpp"
 #include "simulator/operators/matmul.hpp"
 #include "simulator/operators/views.hpp"
-#include "simulator/operators/attention.hpp"
-#include "simulator/operators/liger.hpp"
 
 namespace memplan {
 namespace {
@@ -28,9 +27,9 @@ Tensor as_tower_heads(const Tensor& states, Count heads, const TowerInputs& inpu
   return transpose(reshape(states, {inputs.rows, states.size(0) / inputs.rows, heads, states.size(1) / heads}), 1, 2);
 }
 
-// The second half of VisionAttention.forward (modeling_qwen2_vl.py). Newer transformers runs each segment apart and joins
-// the results. The fused kernels then need as much as for one long segment, and eager attention as much as if every
-// patch saw one segment's keys.
+// The second half of VisionAttention.forward (modeling_qwen2_vl.py). Newer transformers runs each segment apart and
+// joins the results. The fused kernels then need as much as for one long segment, and eager attention as much as if
+// every patch saw one segment's keys.
 Tensor attend_in_tower(const Heads& given, const TowerInputs& inputs, Attention kind, DType dtype) {
   const Count patches = given.query.size(2);
   const TowerMask masking = runtime().behaviour.tower_mask;
@@ -39,8 +38,7 @@ Tensor attend_in_tower(const Heads& given, const TowerInputs& inputs, Attention 
   Tensor weights;
   if (inputs.segment == 0 || kind == Attention::flash) return attend(heads, settings, weights);
   if (masking != TowerMask::none) {
-    settings.mask =
-        empty("attention_mask", {1, 1, patches, patches}, kind == Attention::sdpa ? DType::boolean : dtype);
+    settings.mask = empty("attention_mask", {1, 1, patches, patches}, kind == Attention::sdpa ? DType::boolean : dtype);
     if (kind == Attention::eager) return attend(heads, settings, weights);
     return transpose(
         sdpa(heads.query, heads.key, heads.value, settings.mask, 0, masking == TowerMask::dense_without_batch), 1, 2);
@@ -54,9 +52,11 @@ Tensor attend_in_tower(const Heads& given, const TowerInputs& inputs, Attention 
   return clone(pieces);
 }
 
-
 VisionBlock::VisionBlock(Module& parent, const std::string& name, const ModelSpec& spec, Attention kind)
-    : TowerBlock(parent, name), spec_(spec.vision.value()), kind_(kind), dtype_(spec.dtype),
+    : TowerBlock(parent, name),
+      spec_(spec.vision.value()),
+      kind_(kind),
+      dtype_(spec.dtype),
       fuses_rotary_(spec.liger.tower_rotary) {
   const Count width = spec_.width;
   const VisionSpec::Names& names = spec_.names;
@@ -86,7 +86,8 @@ Tensor VisionBlock::forward(const Tensor& hidden, const TowerInputs& inputs) con
     const auto attention = [this, inputs](const Tensor& y) {
       return attention_->call(y, [&](const Tensor& normed) {
         const Heads heads = project(normed, inputs);
-        return (*projections_.back())(contiguous(reshape(attend_in_tower(heads, inputs, kind_, dtype_), normed.shape())));
+        return (*projections_.back())(
+            contiguous(reshape(attend_in_tower(heads, inputs, kind_, dtype_), normed.shape())));
       });
     };
     Tensor x = part(attention, part([this](const Tensor& y) { return (*first_norm_)(y); }, input));
@@ -99,13 +100,12 @@ Tensor VisionBlock::forward(const Tensor& hidden, const TowerInputs& inputs) con
   });
 }
 
-
 // The first half of VisionAttention.forward, or of SiglipAttention.forward.
 Heads VisionBlock::project(const Tensor& x, const TowerInputs& inputs) const {
   const auto projected = [&](std::size_t i) { return (*projections_[i])(x); };
   const std::vector<Tensor> parts = projections_.size() == 2
-      ? split(projected(0), -1, {spec_.width, spec_.width, spec_.width})
-      : std::vector{projected(0), projected(1), projected(2)};
+                                        ? split(projected(0), -1, {spec_.width, spec_.width, spec_.width})
+                                        : std::vector{projected(0), projected(1), projected(2)};
   const auto as_heads = [&](std::size_t i) { return as_tower_heads(parts[i], spec_.heads, inputs); };
   Heads heads{as_heads(0), as_heads(1), as_heads(2)};
   if (!inputs.rotary.cos) return heads;

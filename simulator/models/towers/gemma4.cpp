@@ -32,8 +32,12 @@ class ClippableLinear final : public Module {
 class Gemma4VisionBlock final : public TowerBlock {
  public:
   Gemma4VisionBlock(Module& parent, const std::string& name, const ModelSpec& model, Attention kind)
-      : TowerBlock(parent, name), spec_(model.vision.value()), kind_(kind), dtype_(model.dtype),
-        attention_(*this, "self_attn"), mlp_(*this, "mlp") {
+      : TowerBlock(parent, name),
+        spec_(model.vision.value()),
+        kind_(kind),
+        dtype_(model.dtype),
+        attention_(*this, "self_attn"),
+        mlp_(*this, "mlp") {
     const Count width = spec_.width;
     for (const char* role : {"q_proj", "k_proj", "v_proj", "o_proj"}) {
       projections_.push_back(attention_.make<ClippableLinear>(role, width, width, spec_.clips_linears));
@@ -44,7 +48,8 @@ class Gemma4VisionBlock final : public TowerBlock {
     gate_ = mlp_.make<ClippableLinear>("gate_proj", width, spec_.inner_width, spec_.clips_linears);
     up_ = mlp_.make<ClippableLinear>("up_proj", width, spec_.inner_width, spec_.clips_linears);
     down_ = mlp_.make<ClippableLinear>("down_proj", spec_.inner_width, width, spec_.clips_linears);
-    for (const char* role : {"input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"}) {
+    for (const char* role :
+         {"input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"}) {
       norms_.push_back(make<Norm>(role, width, spec_.norm));
     }
   }
@@ -132,8 +137,10 @@ class Gemma4Tower final : public VisionTower {
     const Shape square{pictures, 1, each, each};
     const Tensor mask = kind_ == Attention::eager ? empty("attention_mask", square, embedded.dtype())
                                                   : empty("attention_mask", square, DType::boolean);
-    return run_blocks(embedded, {.rows = pictures, .mask = mask,
-                                 .rotary = {empty("cos", table, embedded.dtype()), empty("sin", table, embedded.dtype())}});
+    return run_blocks(embedded,
+                      {.rows = pictures,
+                       .mask = mask,
+                       .rotary = {empty("cos", table, embedded.dtype()), empty("sin", table, embedded.dtype())}});
   }
 
   // Gemma4VisionPooler.forward averages by a product with one-hot weights.
@@ -143,7 +150,8 @@ class Gemma4Tower final : public VisionTower {
     const Tensor blanked = reshape(linear_map("masked_fill", hidden), {pictures.count, each, spec().width});
     const Tensor weights = mul_scalar(to(empty("one_hot", by_token, DType::int64), DType::fp32));
     const Tensor means = to(matmul({weights, to(blanked, DType::fp32)}), hidden.dtype());
-    return gather_rows(reshape(means, {means.numel() / spec().width, spec().width}), row_indices(pictures.tokens(spec())));
+    return gather_rows(reshape(means, {means.numel() / spec().width, spec().width}),
+                       row_indices(pictures.tokens(spec())));
   }
 
   Attention kind_;
@@ -156,6 +164,8 @@ class Gemma4Tower final : public VisionTower {
 
 }  // namespace
 
-VisionTower* add_gemma4_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<Gemma4Tower>(model, kind); }
+VisionTower* add_gemma4_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<Gemma4Tower>(model, kind);
+}
 
 }  // namespace memplan

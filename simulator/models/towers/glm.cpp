@@ -34,8 +34,11 @@ class GlmTower final : public VisionTower {
     const Tensor cast = to(pixels, pixel_dtype());
     output.tokens = call(cast, [&](const Tensor& input) {
       Tensor hidden = (*first_norm_)(embed_patches(input));
-      const TowerInputs inputs{.segment = pictures.side * pictures.side, .rotary = make_tables(hidden.size(0), DType::fp32)};
-      hidden = embeddings_->call(hidden, [&](const Tensor& patches) { return add({patches, sample_positions(patches)}); });
+      const TowerInputs inputs{.segment = pictures.side * pictures.side,
+                               .rotary = make_tables(hidden.size(0), DType::fp32)};
+      hidden = embeddings_->call(hidden, [&](const Tensor& patches) {
+        return add({patches, sample_positions(patches)});
+      });
       hidden = (*last_norm_)(run_blocks(std::move(hidden), inputs));
       hidden = (*downsample_)(hidden, {hidden.numel() / merged_width(), projection_->in_features()});
       output.last_hidden = hidden;
@@ -52,7 +55,8 @@ class GlmTower final : public VisionTower {
   Tensor sample_positions(const Tensor& patches) const {
     const Tensor table = to(positions_->weight(), DType::fp32);
     const Tensor sampled = empty("grid_sample", patches.shape(), DType::fp32);
-    on_backward(sampled, {table}, {table}, [](const Node& node, const Tensor&) { return like_inputs("grid_sample", node); });
+    on_backward(sampled, {table}, {table},
+                [](const Node& node, const Tensor&) { return like_inputs("grid_sample", node); });
     return to(sampled, positions_->weight().dtype());
   }
 
@@ -69,6 +73,8 @@ class GlmTower final : public VisionTower {
 
 }  // namespace
 
-VisionTower* add_glm_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<GlmTower>(model, kind); }
+VisionTower* add_glm_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<GlmTower>(model, kind);
+}
 
 }  // namespace memplan

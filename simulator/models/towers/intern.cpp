@@ -45,6 +45,8 @@ class InternTower final : public VisionTower {
 
 }  // namespace
 
-VisionTower* add_intern_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<InternTower>(model, kind); }
+VisionTower* add_intern_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<InternTower>(model, kind);
+}
 
 }  // namespace memplan

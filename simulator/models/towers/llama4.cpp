@@ -28,6 +28,7 @@ class Llama4Tower final : public VisionTower {
   VisionOutput operator()(const Tensor& pixels, const Pictures& pictures) const override {
     const Tensor last_hidden = call(pixels, [&](const Tensor& input) {
       Tensor hidden = (*patches_)(clone(empty_like("unfold", input)));
+      if (input_requires_grad) hidden.set_requires_grad();
       hidden = with_class_token(hidden, tensor(0), to(tensor(1), hidden.dtype()));
       hidden = (*first_norm_)(hidden);
       const Tensor encoded = run_blocks(hidden, {.rows = pictures.count, .rotary = make_tables(0, DType::fp32)});
@@ -49,6 +50,8 @@ class Llama4Tower final : public VisionTower {
 
 }  // namespace
 
-VisionTower* add_llama4_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<Llama4Tower>(model, kind); }
+VisionTower* add_llama4_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<Llama4Tower>(model, kind);
+}
 
 }  // namespace memplan

@@ -25,13 +25,14 @@ class PixtralTower final : public VisionTower {
 
   VisionOutput operator()(const Tensor& pixels, const Pictures& /*pictures*/) const override {
     VisionOutput output;
+    std::vector<Tensor> hidden_states;  // The model asks for those of every block, and takes the last.
     output.last_hidden = call(pixels, [&](const Tensor& input) {
       const Count patches = input.size(0);
       const Tensor embedded = embed_patches(to(input, pixel_dtype()));
       Tensor hidden = (*first_norm_)(clone(embedded));
       TowerInputs inputs{.rotary = make_tables(patches, hidden.dtype())};
       if (kind_ != Attention::flash) inputs.mask = empty("attention_mask", {1, 1, patches, patches}, hidden.dtype());
-      for (const TowerBlock* block : blocks()) hidden = (*block)(output.hidden_states.emplace_back(hidden), inputs);
+      for (const TowerBlock* block : blocks()) hidden = (*block)(hidden_states.emplace_back(hidden), inputs);
       return hidden;
     });
     output.tokens = projector_->call(output.last_hidden, [&](const Tensor& input) { return project(input); });
@@ -58,6 +59,8 @@ class PixtralTower final : public VisionTower {
 
 }  // namespace
 
-VisionTower* add_pixtral_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<PixtralTower>(model, kind); }
+VisionTower* add_pixtral_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<PixtralTower>(model, kind);
+}
 
 }  // namespace memplan

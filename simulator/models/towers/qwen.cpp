@@ -72,26 +72,25 @@ class QwenTower final : public VisionTower {
             normalizes_merged};
   }
 
-// Each patch's lies between those of four neighbours (modeling_qwen3_vl.py, Qwen3VLVisionModel.forward).
-Tensor interpolate_positions(Count patches) const {
-  const auto neighbours = [&] { return (*positions_)(empty("arange", {4, patches}, DType::int64)); };
-  if (runtime().behaviour.tower_sums_positions_in_fp32) {
-    const Tensor weights = empty("weights", {4, patches, 1}, DType::fp32);
-    return reshape(sum(mul({neighbours(), weights}), 0), {patches, spec().width});
+  // Each patch's lies between those of four neighbours (modeling_qwen3_vl.py, Qwen3VLVisionModel.forward).
+  Tensor interpolate_positions(Count patches) const {
+    const auto neighbours = [&] { return (*positions_)(empty("arange", {4, patches}, DType::int64)); };
+    if (runtime().behaviour.tower_sums_positions_in_fp32) {
+      const Tensor weights = empty("weights", {4, patches, 1}, DType::fp32);
+      return reshape(sum(mul({neighbours(), weights}), 0), {patches, spec().width});
+    }
+    const Tensor weighted = mul_scalar(neighbours());
+    return add({add({select(weighted, 0), select(weighted, 0)}), select(weighted, 0)});
   }
-  const Tensor weighted = mul_scalar(neighbours());
-  return add({add({select(weighted, 0), select(weighted, 0)}), select(weighted, 0)});
-}
 
-// Mirrors modeling_qwen2_vl.py, PatchMerger.forward.
-Tensor merge(const Merger& merger, const Tensor& hidden) const {
-  return merger.scope->call(hidden, [&](const Tensor& input) {
-    const Shape merged{input.numel() / merged_width(), merged_width()};
-    const Tensor normed = (*merger.norm)(merger.normalizes_merged ? reshape(input, merged) : input);
-    return (*merger.mlp)(reshape(normed, merged), nullptr);
-  });
-}
-
+  // Mirrors modeling_qwen2_vl.py, PatchMerger.forward.
+  Tensor merge(const Merger& merger, const Tensor& hidden) const {
+    return merger.scope->call(hidden, [&](const Tensor& input) {
+      const Shape merged{input.numel() / merged_width(), merged_width()};
+      const Tensor normed = (*merger.norm)(merger.normalizes_merged ? reshape(input, merged) : input);
+      return (*merger.mlp)(reshape(normed, merged), nullptr);
+    });
+  }
 
   Embedding* positions_ = nullptr;
   Merger merger_;
@@ -100,6 +99,8 @@ Tensor merge(const Merger& merger, const Tensor& hidden) const {
 
 }  // namespace
 
-VisionTower* add_qwen_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<QwenTower>(model, kind); }
+VisionTower* add_qwen_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<QwenTower>(model, kind);
+}
 
 }  // namespace memplan

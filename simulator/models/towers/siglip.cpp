@@ -36,17 +36,16 @@ class SiglipTower final : public VisionTower {
   }
 
  private:
-// Mirrors modeling_gemma3.py, Gemma3MultiModalProjector.forward.
-Tensor pool(const Tensor& hidden) const {
-  return projector_->call(hidden, [&](const Tensor& input) {
-    const Tensor by_channel = clone(input);
-    const Tensor pooled = empty("avg_pool2d", {input.numel() / merged_width(), spec().width}, input.dtype());
-    on_backward(pooled, {by_channel}, {by_channel},
-                [](const Node& node, const Tensor&) { return like_inputs("avg_pool2d_backward", node); });
-    return to(linear((*projector_norm_)(pooled), projector_->own_parameters().front()->tensor, {}), input.dtype());
-  });
-}
-
+  // Mirrors modeling_gemma3.py, Gemma3MultiModalProjector.forward.
+  Tensor pool(const Tensor& hidden) const {
+    return projector_->call(hidden, [&](const Tensor& input) {
+      const Tensor by_channel = clone(input);
+      const Tensor pooled = empty("avg_pool2d", {input.numel() / merged_width(), spec().width}, input.dtype());
+      on_backward(pooled, {by_channel}, {by_channel},
+                  [](const Node& node, const Tensor&) { return like_inputs("avg_pool2d_backward", node); });
+      return to(linear((*projector_norm_)(pooled), projector_->own_parameters().front()->tensor, {}), input.dtype());
+    });
+  }
 
   Embedding* positions_ = nullptr;
   Norm* last_norm_ = nullptr;
@@ -56,6 +55,8 @@ Tensor pool(const Tensor& hidden) const {
 
 }  // namespace
 
-VisionTower* add_siglip_tower(Module& parent, const ModelSpec& model, Attention kind) { return parent.make<SiglipTower>(model, kind); }
+VisionTower* add_siglip_tower(Module& parent, const ModelSpec& model, Attention kind) {
+  return parent.make<SiglipTower>(model, kind);
+}
 
 }  // namespace memplan

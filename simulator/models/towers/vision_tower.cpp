@@ -1,8 +1,7 @@
 #include "simulator/models/towers/vision_tower.hpp"
+
 #include "simulator/operators/elementwise.hpp"
 #include "simulator/operators/views.hpp"
-
-
 
 namespace memplan {
 

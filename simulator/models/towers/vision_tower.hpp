@@ -1,8 +1,7 @@
 #pragma once
 
-
-#include "simulator/models/towers/block.hpp"
 #include "model_specs/job/media.hpp"
+#include "simulator/models/towers/block.hpp"
 
 namespace memplan {
 
@@ -10,7 +9,6 @@ struct VisionOutput {
   Tensor tokens;
   Tensor last_hidden;
   std::vector<Tensor> deepstack;  // more tokens, to be added after the decoder's first layers
-  std::vector<Tensor> hidden_states;  // of every block, where the model asks for them
 };
 
 // A vision transformer with its projector, from the pixels of patches to the decoder's tokens.
