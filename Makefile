@@ -53,7 +53,7 @@ ifdef MODEL
 	validation/setup.sh transformers
 	$(PYTHON) -m validation family "$(MODEL)"
 else
-	validation/setup.sh $(TRAINER)
+	validation/setup.sh $(TRAINER) $(if $(findstring --recent,$(VALIDATE)),transformers)
 	$(PYTHON) -m validation random --trainer $(TRAINER) $(VALIDATE)
 endif
 

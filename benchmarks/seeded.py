@@ -13,6 +13,7 @@ from validation.cases import Case, accelerate_options, catalog, job_arguments, w
 from validation.compare import MEMPLAN, options_for
 from validation.random_fsdp import draw_fsdp_job
 from validation.random_jobs import draw_job
+from validation.random_recent import draw_recent_job
 from validation.random_trl import draw_trl_job
 from validation.stack import named_stacks
 
@@ -42,6 +43,7 @@ def draw_case(seed: int, number: int) -> Case:
         *[lambda: draw_fsdp_job(seed, number, stack)] * 2,
         lambda: draw_trl_job(seed, number),
         lambda: draw_plain_job(draw),
+        lambda: draw_recent_job(seed, number),
         lambda: draw.choice([draw_autotp_job, draw_megatron_job])(seed, number),
     ]
     case = kinds[number % len(kinds)]()

@@ -271,9 +271,7 @@ class Planner {
 Scenario resolve_for_planning(const Sources& sources, const Constraints& constraints) {
   Scenario scenario = resolve(sources);
   if (scenario.job.is<Chat>()) {
-    throw InputError(fmt::format(
-        "{}: {}: a job that trains nothing has nothing to plan; `memplan check` gives its longest conversation",
-        scenario.config, scenario.key_of(Setting::chat)));
+    throw InputError(scenario.config + ": a job that trains nothing has nothing to plan; `memplan check` judges it");
   }
   for (const std::string& key : constraints.kept) sources.trainer->check_kept(key, sources);
   const Pins pins(constraints.kept, scenario);

@@ -45,7 +45,7 @@ def test_what_stands_before_the_dashes_wins(memplan):
         (f"{FLAGS} --cutoff_len $LENGTH", "$LENGTH"),
         (f"{FLAGS} --per_device 2", "could be"),
         (f"accelerate launch --config_file fsdp.yaml src/train.py {FLAGS}", "fsdp.yaml: cannot be read"),
-        ("llamafactory-cli export merge.yaml", "only `train` and `chat`"),
+        ("llamafactory-cli webui", "only `train`, `chat` and `export`"),
         (f"{FLAGS} --pipeline_model_parallel_size 4", "Megatron"),
     ],
 )

@@ -98,8 +98,8 @@ def test_an_unknown_key_gets_the_nearest_real_one(memplan):
     "override",
     [
         "quantization_bit=3",
-        "use_galore=true",
-        "use_unsloth=true",
+        "use_badam=true",
+        "use_llama_pro=true",
         "stage=ppo",
         "optim=lion_32bit",
         "fp16=ture",
@@ -191,7 +191,7 @@ def test_a_device_is_known_by_the_drivers_name_or_a_description(memplan):
 
 def test_the_catalogs_are_listed(memplan):
     devices = {device["name"]: device for device in memplan.json("devices")["devices"]}
-    assert len(devices) == 42
+    assert len(devices) == 60
     assert (devices["ascend-910b1"]["total_is_assumed"], devices["h200"]["total_is_assumed"]) == (True, False)
     assert all(name in memplan.run("devices").stdout for name in devices)
     assert [model["name"] for model in memplan.json("models")["models"]] == list(catalog())

@@ -33,7 +33,12 @@ HOMONYMS = {
     "model_specs/families/model.hpp": {"attn_implementation"},  # likewise
     "model_specs/families/model_config.cpp": {"attn_implementation", "dtype", "model_type", "torch_dtype"},
     "model_specs/families/model_config.hpp": {"model_type"},
-    "model_specs/families/quantization.cpp": {"bits", "fp8", "quant_method"},  # in config.json
+    "model_specs/families/quantization.cpp": {  # in config.json
+        *["bits", "fp8", "quant_method", "load_in_4bit", "load_in_8bit"],
+        *["bnb_4bit_quant_storage", "bnb_4bit_use_double_quant"],
+    },
+    "model_specs/families/nemotron_h.cpp": {"chunk_size"},  # likewise
+    "model_specs/families/qwen_omni.cpp": {"model"},  # a module
     "model_specs/hardware/device.cpp": {"bf16"},  # a key of a device description
     "model_specs/job/dataset.cpp": {"split"},  # a key of a lengths file
     "model_specs/versions/behaviour.hpp": {"fsdp_config"},  # a field of transformers' TrainingArguments

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from validation import compare, long_runs, margin, megatron, real_runs
 from validation.cases import ESTIMATES, ROOT, Case, model_config, recorded_cases
+from validation.cut_down import EXPERT_COUNTS
 from validation.random_methods import OPTIMIZERS
-from validation.random_models import EXPERT_COUNTS
 from validation.stack import DEFAULT_STACK, named_stacks, stack_name
 from validation.trainers import name_of
 
@@ -21,6 +21,8 @@ UNMEASURED = (
     "SDPA's choice of kernel on cards other than the A100",
     "Qwen (1), Baichuan2, ChatGLM3 and glm-4-9b, whose code is their own; Gemma 3's tower; gpt-oss's MXFP4 weights",
     "GPTQ, AWQ and FP8 checkpoints; paged optimizers; video frames; Liger before 0.6.2",
+    "InternLM, and InternVL without `-hf`, whose code is their own; Mamba's fused kernels",
+    "Unsloth; export; prediction without training; chat on several cards; metrics on several ranks",
     "NVMe offload",
     "Ring attention; ms-swift on Megatron; releases of a trainer that have no row above",
     "`use_v1_kernels` on Ascend; FSDP's saving and resuming",

@@ -77,13 +77,14 @@ std::string long_run(const Report& report) {
 }
 
 std::string pictures(const Report& report) {
+  const std::string facts = "<pre>" + escaped(facts_as_text(report)) + "</pre>\n";
+  if (report.peak.holders.empty()) return facts;  // An export on the host puts nothing on the device.
   const Breakdown breakdown = break_down(report);
   return "<h2>Memory over the step</h2>\n" + timeline_chart(breakdown, report) + legend() + long_run(report) +
          "<h2>What holds the memory at the peak</h2>\n" + holder_table(report.peak.holders) +
          "<h2>Alive at the peak</h2>\n" + tensor_table(breakdown.at_peak) + "<h2>Memory against length</h2>\n" +
          length_chart(breakdown, report) +
-         (report.data ? "<h2>The dataset against the limit</h2>\n" + dataset_chart(report) : "") + "<pre>" +
-         escaped(facts_as_text(report)) + "</pre>\n";
+         (report.data ? "<h2>The dataset against the limit</h2>\n" + dataset_chart(report) : "") + facts;
 }
 
 constexpr const char* kPlanHeadings =

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "support/overloaded.hpp"
+#include "support/units.hpp"
 
 namespace memplan {
 
@@ -18,6 +19,7 @@ struct Chat {
 
   Task task = Task::conversation;
   bool stays_on_host = false;
+  Bytes largest_shard = 0;  // of the files that a merge writes
 };
 
 // What a job is for. It decides what a sample is; the recipe's Loss says what is computed from it.

@@ -10,7 +10,6 @@ namespace memplan {
 enum class Setting {
   // The job.
   model,
-  chat,
   objective,
   tuning,
   quantization,

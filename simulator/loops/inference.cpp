@@ -9,7 +9,7 @@
 namespace memplan {
 namespace {
 
-// `device_map="auto"` fills each card up to an even share of the weights and 1.25 layers more (accelerate's
+// An automatic device map fills each card up to an even share of the weights and 1.25 layers more (accelerate's
 // utils/modeling.py, get_balanced_memory). So no card holds more than these layers with the embedding and the head.
 ModelSpec fullest_card(const Scenario& scenario) {
   ModelSpec model = scenario.model;
@@ -52,7 +52,7 @@ Inference::Inference(const Scenario& scenario, const Workload& workload)
   state.record(Event::Kind::step_end);
   if (chat.task != Chat::Task::merging) return;
   state.enter(Phase::save);
-  save_weights(model_);
+  save_weights(model_, chat.largest_shard);
 }
 
 }  // namespace memplan

@@ -29,21 +29,23 @@ Tensor weighted_sum_in_chunks(const Tensor& rows, const Tensor& weights, Count c
   before_kernel({parts, weights}, {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)});
   sum_chunk_at(last);
   const Tensor pieces = empty("sum", result, rows.dtype());
-  // Autocast sums in fp32, as do wider weights, and the gradient is then cast back.
-  const bool casts = rows.dtype() != DType::fp32 && (runtime().autocast || wide == DType::fp32);
+  // Wider weights sum in fp32, and the gradient is cast back. Autocast casts the gradient of a whole chunk instead.
+  const bool widens = wide != rows.dtype();
+  const bool narrows = wide != DType::fp32 && runtime().autocast;
+  const bool has_two = rows.requires_grad() && weights.requires_grad();
   const bool keeps_rows = runtime().saved_tensor_hooks == nullptr;  // A checkpoint frees them before the last cast.
-  on_backward(pieces, {parts, weights},
-              {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)},
-              [shape = rows.shape().with(0, chunk), wide, casts, keeps_rows](const Node& node, const Tensor&) {
-                {
-                  const Tensor others = empty("mul", shape.with(0, node.output_shape[0] - shape[0]), node.output_dtype);
-                  const Tensor widened = casts ? empty("to", shape.without(1), wide) : Tensor();
-                  const Tensor second = casts ? empty("mul", shape, wide) : Tensor();
-                  const Tensor first = empty("mul", shape, wide);
-                  if (casts && keeps_rows) empty("to", shape, node.output_dtype);
-                }
-                return like_inputs("mul", node);
-              });
+  on_backward(
+      pieces, {parts, weights}, {saved_if(weights.requires_grad(), parts), saved_if(rows.requires_grad(), weights)},
+      [=, shape = rows.shape().with(0, chunk)](const Node& node, const Tensor&) {
+        {
+          const Tensor others = empty("mul", shape.with(0, node.output_shape[0] - shape[0]), node.output_dtype);
+          const Tensor cast = widens || narrows ? empty("to", narrows ? shape : shape.without(1), wide) : Tensor();
+          const Tensor second = has_two ? empty("mul", shape, wide) : Tensor();
+          const Tensor first = empty("mul", shape, wide);
+          if (widens && keeps_rows) empty("to", shape, node.output_dtype);
+        }
+        return like_inputs("mul", node);
+      });
   return clone(pieces);
 }
 

@@ -59,7 +59,7 @@ class LoraAdapter final : public Linear::Adapter {
   }
 
  private:
-  // tuners/lora/layer.py, LoraLayer.pissa_init, takes the adapter out of the weight in fp32.
+  // tuners/lora/layer.py, LoraLayer, takes a PiSSA adapter out of the weight in fp32.
   void start_from_weight() const {
     const Shape shape{base_.out_features(), base_.in_features()};
     const Count side = start_ == Lora::Start::from_svd ? std::min(shape[0], shape[1]) : 0;

@@ -4,9 +4,8 @@
 
 namespace memplan {
 
-void save_weights(const TunedModel& model) {
-  constexpr Bytes kLargestShard = 50'000'000'000;
-  runtime().recording.host_bytes_of_saver = std::min(kLargestShard, bytes_of(model.saved()));
+void save_weights(const TunedModel& model, Bytes largest_shard) {
+  runtime().recording.host_bytes_of_saver = std::min(largest_shard, bytes_of(model.saved()));
 }
 
 void save_tensors(const std::vector<Tensor>& tensors) {

@@ -37,7 +37,8 @@ Media read_media(const Sources& sources, Warnings& warnings) {
   if (!takes_pictures(sources)) {
     if (!sources.media.asks_for_pictures()) return {};
     throw InputError(
-        "--image-size, --images, --video-frames: this job takes only text; pictures need a model with a "
+        "--image-size, --images, --video-frames, --audio-seconds: this job takes only text; pictures need a model with "
+        "a "
         "vision tower, and processor_type");
   }
   // utils/collators/mm_chat.py, MultiModalChatDataCollator.process_rows.

@@ -143,7 +143,8 @@ bool only_predicts(const Fields& train) { return train.flag("do_predict") && !tr
 // train/tuner.py, export_model, or train/sft/workflow.py, run_sft, without training.
 void read_task(const Fields& train, const Sources& sources, Job& job) {
   if (exports(sources)) {
-    job.objective = Chat{Chat::Task::merging, train.choice("export_device", {"cpu", "auto"}) == "cpu"};
+    job.objective = Chat{Chat::Task::merging, train.choice("export_device", {"cpu", "auto"}) == "cpu",
+                         train.count("export_size", 5, {1, 100'000}) * 1'000'000'000};
   } else if (only_predicts(train)) {
     if (!train.flag("predict_with_generate"))
       train.fail("do_predict", "modelled only with predict_with_generate: true");

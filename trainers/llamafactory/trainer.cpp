@@ -98,7 +98,6 @@ class LlamaFactory final : public TransformersTrainer {
 
   std::string key_of(Setting setting) const override {
     switch (setting) {
-      case Setting::chat: return "infer_backend";
       case Setting::objective: return "stage";
       case Setting::reentrant_checkpoints: return "use_reentrant_gc";
       case Setting::tuning: return "finetuning_type";

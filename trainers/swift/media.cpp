@@ -59,7 +59,7 @@ Media read_media(const Sources& sources) {
   const MediaRequest& request = sources.media;
   if (!model.vision) {
     if (!request.asks_for_pictures()) return {};
-    throw InputError("--image-size, --images, --video-frames: " + model.name + " takes only text");
+    throw InputError("--image-size, --images, --video-frames, --audio-seconds: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
   if (request.video_frames && tower.frames == 1)

@@ -26,7 +26,7 @@ Media read_media(const Sources& sources) {
     return media_of(sources.media, read_picture_limits(sources), *model.vision, sources.tokens.has_value());
   }
   if (!sources.media.asks_for_pictures()) return {};
-  throw InputError("--image-size, --images, --video-frames: " + model.name +
+  throw InputError("--image-size, --images, --video-frames, --audio-seconds: " + model.name +
                    (model.vision ? " is modelled without video" : " takes only text"));
 }
 

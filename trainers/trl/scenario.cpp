@@ -36,7 +36,7 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
       std::string_view(scenario.model.names.head).starts_with("language_model.")) {
     scenario.hazards.push_back({"loss_cannot_run",
                                 "TRL's loss finds no hidden states in this model's output, so the first "
-                                "step fails; use another trainer"});
+                                "step fails; set loss_type: nll"});
   }
   const bool has_reference = scenario.job.reference != Reference::none;
   if (has_reference && release.since({0, 13}) && !release.since({0, 27}) &&

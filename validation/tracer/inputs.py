@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 
 
 def quantize_experts(model: Any) -> None:
-    """Axolotl's `quantize_moe_experts` patches the loader's function for each weight, which the stand-in never calls."""
+    """Axolotl's `quantize_moe_experts` patches a function of the loader, which the stand-in never calls."""
     patch = sys.modules.get("axolotl.monkeypatch.moe_quant")
     if not patch or not patch._moe_load_state["patched"]:
         return

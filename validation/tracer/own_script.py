@@ -124,7 +124,7 @@ def keys() -> list[str]:
 
 
 def train(command: str, args: dict[str, Any], devices: int, tokens: int, mark: training.Mark) -> int:
-    """`command` is the side of each sample's picture, a comma and its seconds of sound. Returns the number of trainable parameters."""
+    """`command` is a picture's side, a comma and the seconds of sound. Returns the number of trainable parameters."""
     training.prepare(args, devices, mark)
     if args.get("eval_strategy", "no") != "no":
         args.update(eval_strategy="steps", eval_steps=training.STEPS - 1)

@@ -1,0 +1,135 @@
+"""What the recorded traces cannot show of the methods: tasks that are read from source, refusals, and crashes."""
+
+import pytest
+
+from tests.jobs import A100, GIB, LLAMA_PARAMETERS, LORA, QWEN_PARAMETERS, warning_ids, write_job, write_model
+
+FULL = {"finetuning_type": "full", "pure_bf16": True, "optim": "adamw_torch"}
+QWEN_EMBEDDING = 151_936 * 4096
+
+
+def peak_of(report):
+    return max(report["tensors"]["phase_peak_bytes"].values())
+
+
+def write_task(memplan, **keys):
+    return memplan.write("task.json", {"model_name_or_path": "Qwen3-8B", "template": "qwen3"} | keys)
+
+
+def test_an_export_on_the_host_needs_ram_and_no_card(memplan):
+    job = ["check", write_task(memplan, export_dir="merged"), "--device", "rtx-4060"]
+    report = memplan.json(*job)
+    assert (report["job"]["objective"], report["verdict"]) == ("export", "fits")
+    assert report["peak"]["allocated_bytes"] == 0
+    assert memplan.json(*job, "--host-memory", 2 * QWEN_PARAMETERS // GIB)["verdict"] == "host_oom"
+    assert memplan.run(*job).stdout.startswith("Job: LLaMA-Factory export of Qwen3-8B")
+    assert memplan.run(*job, "--html", "a.html", "--dot", "a.dot", "--snapshot", "a.pickle").returncode == 0
+
+
+def test_an_export_on_the_card_holds_the_weights(memplan):
+    job = write_task(memplan, export_dir="merged", export_device="auto")
+    assert memplan.json("check", job, "--device", "rtx-4060")["verdict"] == "oom"
+    assert memplan.json("check", job, *A100)["peak"]["role_bytes"]["weights"] >= 2 * QWEN_PARAMETERS
+
+
+def test_a_chat_is_spread_over_the_cards(memplan):
+    job = ["check", write_task(memplan, infer_backend="huggingface"), "--device", "rtx-3060"]
+    assert memplan.json(*job)["verdict"] == "oom"
+    report = memplan.json(*job, "--devices", 4)
+    assert (report["verdict"], report["parameters"]["total"]) == ("fits", QWEN_PARAMETERS)
+    assert 2 * QWEN_PARAMETERS / 4 < report["peak"]["role_bytes"]["weights"] < 2 * QWEN_PARAMETERS / 2
+
+
+def test_a_prediction_caches_each_sample_of_its_batch(memplan):
+    def peak(batch):
+        keys = {"do_predict": True, "predict_with_generate": True, "per_device_eval_batch_size": batch}
+        return peak_of(memplan.json("check", write_task(memplan, cutoff_len=1024, **keys), *A100))
+
+    cache_of_a_sample = 2 * 36 * 8 * 128 * 2 * (1024 + 1024)
+    assert peak(9) - peak(1) > 8 * cache_of_a_sample
+
+
+def test_generation_may_go_on_past_max_new_tokens(memplan):
+    def peak(**keys):
+        job = write_job(memplan, eval_strategy="steps", predict_with_generate=True, cutoff_len=1024, **keys)
+        return memplan.json("check", job, *A100)["tensors"]["phase_peak_bytes"]["eval"]
+
+    assert peak(max_new_tokens=8, generation_max_length=4096) == peak(max_new_tokens=3072) > peak(max_new_tokens=8)
+
+
+def test_added_tokens_train_both_embeddings(memplan):
+    plain = memplan.json("check", write_job(memplan), *A100)["parameters"]["trainable"]
+    added = memplan.json("check", write_job(memplan, add_special_tokens="<a>,<b>"), *A100)["parameters"]["trainable"]
+    assert added - plain == 2 * (QWEN_EMBEDDING + 64 * 4096)
+
+
+def test_unsloth_makes_no_logits(memplan):
+    job = ["check", LORA, *A100, "--tokens", 8192, "cutoff_len=8192"]
+    saved = peak_of(memplan.json(*job)) - peak_of(memplan.json(*job, "use_unsloth=true"))
+    assert saved > 8192 * 128_256 * 4
+
+
+def test_unsloth_may_swap_a_hub_name_for_a_larger_copy(memplan):
+    job = ["check", LORA, *A100, "use_unsloth=true", "quantization_bit=4"]
+    swapped = memplan.json(*job, "model_name_or_path=meta-llama/Llama-3.1-8B")
+    named = memplan.json(*job, "model_name_or_path=unsloth/Llama-3.1-8B-bnb-4bit")
+    assert "unsloth_swaps_checkpoint" in set(warning_ids(swapped)) - set(warning_ids(named))
+    in_layers = LLAMA_PARAMETERS - 2 * 128_256 * 4096
+    assert swapped["margin_bytes"] - named["margin_bytes"] == pytest.approx(in_layers * (2 - 0.5), rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"use_unsloth": True, "model": "gemma-3-4b"}, "torch.compile"),
+        ({"use_unsloth": True, "finetuning_type": "full"}, "plain LoRA"),
+        ({"use_galore": True}, "refuses it with LoRA"),
+        (FULL | {"use_galore": True, "use_muon": True}, "keep one"),
+        (FULL | {"use_muon": True, "deepspeed": "ds_z2_config.json"}, "whole matrices"),
+        (FULL | {"use_apollo": True, "apollo_layerwise": True, "gradient_accumulation_steps": 2}, "one device"),
+        ({"pissa_init": True, "quantization_bit": 4}, "without quantization"),
+        ({"add_tokens": "<a>", "quantization_bit": 4}, "quantized model's vocabulary"),
+        ({"fp8": True, "fp8_backend": "te"}, "FP8 training"),
+        ({"use_badam": True}, "not modelled"),
+    ],
+)
+def test_what_is_not_modelled_is_refused_by_name(memplan, keys, words):
+    assert words in memplan.error("check", write_job(memplan, **keys), *A100)
+
+
+def test_galore_stops_at_the_default_optimizer_and_the_plan_mends_that(memplan):
+    job = write_job(memplan, write_model(memplan), finetuning_type="full", use_galore=True)
+    report = memplan.json("check", job, *A100)
+    assert (report["verdict"], "optimizer_not_offered" in warning_ids(report)) == ("crash", True)
+    assert memplan.run("plan", job, *A100, "--out", "planned").returncode == 0
+    assert memplan.json("check", "planned/train.yaml", *A100)["verdict"] == "fits"
+    assert "use_galore: true" in (memplan.folder / "planned/train.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "keys"), [("GLM-5", {}), ("GLM-4.1V-9B", {"stage": "pt", "finetuning_type": "full"})], ids=str
+)
+def test_ddp_waits_for_weights_that_get_no_gradient(memplan, model, keys):
+    job = ["check", write_job(memplan, model, cutoff_len=64, **keys), *A100, "--device-memory", 4000]
+    assert "ddp_unused_parameters" in warning_ids(memplan.json(*job, "--devices", 2))
+    assert "ddp_unused_parameters" not in warning_ids(memplan.json(*job))
+
+
+def test_sound_is_refused_where_it_is_not_modelled(memplan):
+    job = write_job(memplan, "gemma-4-E2B", template="gemma4n")
+    assert "sound is not modelled" in memplan.error("check", job, *A100, "--audio-seconds", 10)
+    assert "takes only text" in memplan.error("check", LORA, *A100, "--audio-seconds", 10)
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"), [("NVIDIA GeForce RTX 3060", "rtx-3060"), ("2080ti", "rtx-2080-ti"), ("RTX 4060", "rtx-4060")]
+)
+def test_a_small_card_is_known_by_the_name_that_its_owner_types(memplan, typed, name):
+    assert (
+        f"on {name}"
+        in memplan.run("check", write_job(memplan, write_model(memplan), bf16=False), "--device", typed).stdout
+    )
+
+
+def test_the_list_of_models_has_their_sizes(memplan):
+    assert ["Qwen3-8B", "qwen3", "8.19B"] in [line.split()[:3] for line in memplan.run("models").stdout.splitlines()]
