@@ -68,9 +68,10 @@ std::string job_as_text(const Scenario& scenario, bool has_ranks) {
                                                 of(Setting::objective, objective_of(job)),
                                                 of(Setting::model, scenario.model.name))};
   if (!job.is<Chat>()) parts.push_back(of(Setting::tuning, method_in_words(scenario)));
-  if (!job.only_merges())
+  if (!job.only_merges()) {
     parts.push_back(scenario.tokens ? grouped(*scenario.tokens) + " tokens"
                                     : of(Setting::cutoff, grouped(job.cutoff) + " tokens"));
+  }
   if (!job.is<Chat>()) parts.push_back(of(Setting::micro_batch, fmt::format("batch {}", job.batch)));
   if (has_ranks) {
     parts.push_back(marked(fmt::format("{} device{}", grouped(cluster.ranks), cluster.ranks == 1 ? "" : "s"),

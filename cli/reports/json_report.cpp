@@ -307,8 +307,9 @@ std::string diagnosis_as_json(const Diagnosis& diagnosis) {
 
 std::string models_as_json(const std::vector<ModelSpec>& models) {
   Json list = Json::array();
-  for (const ModelSpec& model : models)
+  for (const ModelSpec& model : models) {
     list.push_back({{"name", model.name}, {"family", model.family->type}, {"parameters", count_parameters(model)}});
+  }
   return printed({{"schema", kSchema}, {"models", list}});
 }
 

@@ -89,8 +89,9 @@ void add_experts(const Fields& config, const ExpertsSpec& experts, ModelSpec& mo
 
 void add_listed_experts(const Fields& config, const ExpertsSpec& experts, Count dense, ModelSpec& model) {
   const std::vector<std::string> types = config.list("mlp_layer_types");
-  if (!types.empty() && std::ssize(types) != model.depth())
+  if (!types.empty() && std::ssize(types) != model.depth()) {
     config.fail("mlp_layer_types", "name a type for each layer");
+  }
   for (Count i = 0; i < model.depth(); ++i) {
     if (types.empty() ? i >= dense : types[i] == "sparse") model.layers[i].feed_forward = experts;
   }

@@ -44,8 +44,9 @@ Tensor predict(const CausalLm& model, const Batch& batch, const Tensor& hidden, 
   logits = (*model.lm_head)(needs_last_alone ? slice(hidden, 1, 1) : kept_states(batch, hidden));
   if (spec.head.caps_logits) cap_softly(logits);
   if (spec.head.scales_logits) logits = mul_scalar(logits);
-  if (spec.head.widens_logits || (behaviour.model_upcasts_logits && !spec.uses_remote_code))
+  if (spec.head.widens_logits || (behaviour.model_upcasts_logits && !spec.uses_remote_code)) {
     logits = to(logits, DType::fp32);
+  }
   if (batch.wanted == Wanted::logits || batch.wanted == Wanted::next_token) return {};
   return language_loss(spec, logits, batch.labels);
 }

@@ -28,8 +28,9 @@ DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& model, 
                               [&](const MambaSpec& mamba) -> TokenMixer* { return make<Mamba>(model, mamba); },
                               [](Absent) -> TokenMixer* { return nullptr; }};
   const Overloaded make_feed_forward{[&](const MlpSpec& mlp) -> FeedForward* {
-                                       if (!mlp.is_gated)
+                                       if (!mlp.is_gated) {
                                          return make<UngatedMlp>(model.names.mlp, model.hidden_size, mlp.width);
+                                       }
                                        // Liger's own class is built without a bias.
                                        const bool has_bias =
                                            mlp.has_bias && (!model.liger.mlp || model.liger.patches_built_model);
@@ -37,10 +38,12 @@ DecoderLayer::DecoderLayer(Module& parent, Count index, const ModelSpec& model, 
                                                              has_bias, gating_of(model, model.liger.mlp));
                                      },
                                      [&](const ExpertsSpec& experts) -> FeedForward* {
-                                       if (experts.router == ExpertsSpec::Router::scaled)
+                                       if (experts.router == ExpertsSpec::Router::scaled) {
                                          return make<ExpertsBesideMlp>(model, experts);
-                                       if (experts.router == ExpertsSpec::Router::dense)
+                                       }
+                                       if (experts.router == ExpertsSpec::Router::dense) {
                                          return make<DenselyRunExperts>(model, experts);
+                                       }
                                        return make<SparseMoe>(model, experts);
                                      },
                                      [](Absent) -> FeedForward* { return nullptr; }};
@@ -93,8 +96,9 @@ Tensor DecoderLayer::forward(const Tensor& hidden, const LayerInputs& inputs) co
     const auto normed = [&](const Norm* norm, const Tensor& x) {
       if (norm == nullptr) return x;
       // modeling_nemotron_h.py, NemotronHBlock.forward.
-      if (!wraps && (mixer_ == nullptr || mlp_ == nullptr))
+      if (!wraps && (mixer_ == nullptr || mlp_ == nullptr)) {
         return (*norm)(to(x, norm->own_parameters().front()->tensor.dtype()));
+      }
       if (!wraps) return (*norm)(x);
       return wrapper_of_parts([norm](const Tensor& y, const Tensor&) { return (*norm)(y); }, x, {});
     };

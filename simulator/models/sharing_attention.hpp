@@ -1,6 +1,7 @@
 #pragma once
 
 #include "simulator/models/attend.hpp"
+#include "simulator/models/layers.hpp"
 
 namespace memplan {
 

@@ -38,8 +38,9 @@ Tensor orthogonalized(const Parameter& parameter) {
 // LLaMA-Factory's train/trainer_utils.py, _create_muon_optimizer and _create_galore_optimizer.
 MatrixOptimizer::MatrixOptimizer(const TunedModel& model, const Job& job) : job_(job) {
   for (const Parameter* parameter : job.projection ? Parameters() : model.trainable()) {
-    if (parameter->tensor.shape().rank() == 2 && !mentions_any(parameter->name, {"embed", "lm_head"}))
+    if (parameter->tensor.shape().rank() == 2 && !mentions_any(parameter->name, {"embed", "lm_head"})) {
       matrices_.insert(parameter);
+    }
   }
   if (!job.projection) return;
   const std::vector<std::string>& named = job.projection->targets;

@@ -157,8 +157,9 @@ void TunedModel::quantize() {
   const bool are_stacked = spec.stacks_experts(runtime().behaviour.experts != ExpertsAre::looped_over_modules);
   for (SparseMoe* block :
        format.takes_stacked_experts&& are_stacked ? model_.all<SparseMoe>() : std::vector<SparseMoe*>()) {
-    for (const auto weight : {SparseMoe::Weight::gate_up, SparseMoe::Weight::down})
+    for (const auto weight : {SparseMoe::Weight::gate_up, SparseMoe::Weight::down}) {
       pack(block->tensor_of(weight), block->quantized(weight));
+    }
   }
   std::unordered_map<int, std::size_t> places;
   for (const Parameter* parameter : base_) places.emplace(parameter->index(), places.size());

@@ -237,9 +237,10 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   const bool freezes_pictures = train.flag("freeze_mm_modules");
   job.frozen = {.tower = freezes_pictures, .projector = freezes_pictures};
   if (train.is_active(kUnfrozen)) job.choices = read_unfrozen(train);
-  if (!job.choices.empty() && freezes_pictures)
+  if (!job.choices.empty() && freezes_pictures) {
     job.choices.push_back(
         {"visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio|multi_modal_projector"});
+  }
   // train.py, setup_reference_model.
   if (train.is_active("rl")) job.reference = adapts ? Reference::adapters_off : Reference::copy;
   job.half_precision = read_mixed_precision(sources);

@@ -146,8 +146,9 @@ void read_task(const Fields& train, const Sources& sources, Job& job) {
     job.objective = Chat{Chat::Task::merging, train.choice("export_device", {"cpu", "auto"}) == "cpu",
                          train.count("export_size", 5, {1, 100'000}) * 1'000'000'000};
   } else if (only_predicts(train)) {
-    if (!train.flag("predict_with_generate"))
+    if (!train.flag("predict_with_generate")) {
       train.fail("do_predict", "modelled only with predict_with_generate: true");
+    }
     for (const char* key : {"eval_num_beams", "generation_num_beams"}) train.choice(key, {"1"});
     job.objective = Chat{Chat::Task::prediction};
     job.batch = train.count("per_device_eval_batch_size", 8, {1, kLargestBatch});

@@ -33,8 +33,9 @@ std::optional<Program> find_cli(std::span<const std::string> words) {
   if (first.ends_with("llamafactory/launcher.py")) return Program{1};
   const std::string name = std::filesystem::path(first).filename();
   if (name != "llamafactory-cli" && name != "lmf" && !first.ends_with("llamafactory/cli.py")) return std::nullopt;
-  if (words.size() == 1 || !is_command(words[1]))
+  if (words.size() == 1 || !is_command(words[1])) {
     throw InputError(first + ": only `train`, `chat` and `export` are modelled");
+  }
   return running(words[1], 2);
 }
 

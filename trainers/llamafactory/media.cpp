@@ -42,8 +42,9 @@ Media read_media(const Sources& sources, const Job& job) {
     throw InputError("--image-size, --images, --video-frames, --audio-seconds: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
-  if (request.video_frames && tower.frames == 1)
+  if (request.video_frames && tower.frames == 1) {
     throw InputError("--video-frames: video is not modelled for " + model.name);
+  }
   if (!takes_pictures(sources)) {
     if (!request.asks_for_pictures()) return {};
     train.fail(job.is<Pretraining>() ? "stage" : "template",

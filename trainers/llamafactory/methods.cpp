@@ -25,8 +25,9 @@ void read_projection(const Fields& train, const std::string& name, Scenario& sce
     train.fail(name + "_layerwise", "LLaMA-Factory takes it only on one device, with gradient_accumulation_steps: 1");
   }
   job.projection = projection;
-  if (job.optimizer == OptimizerKind::adafactor && !is_apollo)
+  if (job.optimizer == OptimizerKind::adafactor && !is_apollo) {
     train.fail("optim", "GaLore is not modelled on Adafactor");
+  }
   const bool is_8_bit = job.optimizer == OptimizerKind::adamw_8bit || job.optimizer == OptimizerKind::paged_adamw_8bit;
   if (job.optimizer == OptimizerKind::adamw || (is_8_bit && !is_apollo)) return;
   job.optimizer = OptimizerKind::adamw;
@@ -41,8 +42,9 @@ void read_optimizer(const Fields& train, Scenario& scenario) {
   for (const char* key : {"use_galore", "use_apollo", "use_muon"}) {
     if (!train.flag(key)) continue;
     if (chosen != nullptr) train.fail(key, fmt::format("it does not go together with {}; keep one", chosen));
-    if (!scenario.job.data_parallel())
+    if (!scenario.job.data_parallel()) {
       train.fail(key, "it needs whole matrices, so leave out DeepSpeed, FSDP and Megatron");
+    }
     if (scenario.job.resumes) train.fail(key, "resuming with this optimizer is not modelled");
     chosen = key;
   }
@@ -71,13 +73,15 @@ void read_loss(const Fields& train, Scenario& scenario) {
 // model/model_utils/embedding.py, resize_embedding_layer. The tokenizer is taken to fill the embedding's rows.
 void add_tokens(const Fields& train, Scenario& scenario) {
   Count added = 0;
-  for (const char* key : {"add_tokens", "add_special_tokens", "new_special_tokens"})
+  for (const char* key : {"add_tokens", "add_special_tokens", "new_special_tokens"}) {
     added += std::ssize(train.list(key));
+  }
   if (added == 0 && !train.flag("resize_vocab")) return;
   Job& job = scenario.job;
   ModelSpec& model = scenario.model;
-  if (model.quantization.packs())
+  if (model.quantization.packs()) {
     train.fail("resize_vocab", "LLaMA-Factory does not resize a quantized model's vocabulary");
+  }
   if (model.layer_embeddings.width > 0 || job.fsdp()) {
     train.fail("resize_vocab", "not modelled under FSDP, or with embeddings for each layer");
   }

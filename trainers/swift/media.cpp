@@ -62,8 +62,9 @@ Media read_media(const Sources& sources) {
     throw InputError("--image-size, --images, --video-frames, --audio-seconds: " + model.name + " takes only text");
   }
   const VisionSpec& tower = *model.vision;
-  if (request.video_frames && tower.frames == 1)
+  if (request.video_frames && tower.frames == 1) {
     throw InputError("--video-frames: video is not modelled for " + model.name);
+  }
   Media media = media_of(request, read_picture_limits(sources), tower, sources.tokens.has_value());
   // template/base.py, _get_inputs_embeds_hf, shows the tower a black picture where a batch has none, and
   // model/models/qwen.py, _compat_qwen3_vl_mixed_data, does so for Qwen3-VL under DeepSpeed, and in a few releases

@@ -68,8 +68,9 @@ class WhisperTower final : public AudioTower {
     first_ = make<Convolution>("conv1", Shape{spec_.width, spec_.mel_bins, 3}, true);
     second_ = make<Convolution>("conv2", Shape{spec_.width, spec_.width, 3}, true);
     make<Embedding>("audio_bos_eos_token", 2, spec_.outputs);
-    for (Count i = 0; i < spec_.depth; ++i)
+    for (Count i = 0; i < spec_.depth; ++i) {
       blocks_.push_back(make<WhisperBlock>("layers." + std::to_string(i), model, kind));
+    }
     norm_ = make<Norm>("ln_post", spec_.width, NormKind::layer);
     projection_ = make<Linear>("proj", spec_.width, spec_.outputs, true);
   }
