@@ -241,7 +241,11 @@ class TrainingLoop {
                  : Tensor();
     };
     const Tensor earlier = logits_of("cat", (kept - 1) * ranks);
-    compute_loss(job_, *engine_, reference_.get(), make_batch(shape, scenario_));
+    {
+      // The loop's variable still has the batch before, unless that is all that was kept.
+      const Tensor previous = logits_of("all_gather", kept > 2 ? ranks : 0);
+      compute_loss(job_, *engine_, reference_.get(), make_batch(shape, scenario_));
+    }
     if (kept == 0) return;
     const Tensor gathered = logits_of("all_gather", ranks);
     logits_of("cat", std::max(kept > 1 ? kept * ranks : 0, Count{1}));
