@@ -45,7 +45,6 @@ HOMONYMS = {
     "model_specs/versions/behaviour.cpp": {"deepspeed"},  # the library
     "planner/constraints.hpp": {"fsdp", "optimizer", "packing"},  # values of --allow
     "simulator/analysis/known_failures.cpp": {"deepspeed"},
-    "simulator/models/causal_lm.cpp": {"model"},  # a module
     "simulator/models/module.cpp": {"modules_to_save"},  # PEFT's module
     "simulator/models/module.hpp": {"modules_to_save"},
     "simulator/strategies/lora.cpp": {"lora_dropout"},
