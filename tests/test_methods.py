@@ -133,3 +133,61 @@ def test_a_small_card_is_known_by_the_name_that_its_owner_types(memplan, typed, 
 
 def test_the_list_of_models_has_their_sizes(memplan):
     assert ["Qwen3-8B", "qwen3", "8.19B"] in [line.split()[:3] for line in memplan.run("models").stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("model", "key"),
+    [
+        ("OLMo-2-1124-7B", "enable_liger_kernel"),
+        ("OLMo-2-1124-7B", "use_liger_kernel"),
+        ("gemma-4-E2B", "use_liger_kernel"),
+    ],
+)
+def test_liger_is_refused_where_it_applies_and_is_not_modelled(memplan, model, key):
+    error = memplan.error("check", write_job(memplan, model, **{key: True}), *A100)
+    assert key in error and "not modelled" in error
+
+
+def test_liger_is_left_out_where_the_trainer_leaves_it_out(memplan):
+    job = ["check", write_job(memplan, "gemma-4-E2B", cutoff_len=64), *A100]
+    report = memplan.json(*job, "enable_liger_kernel=true")
+    assert "liger_inactive" in warning_ids(report)
+    assert report["tensors"] == memplan.json(*job)["tensors"]
+
+
+@pytest.mark.parametrize(
+    ("job", "with_sound"),
+    [
+        (["model_name_or_path=Qwen2.5-Omni-7B", "do_train=true", "video_fps=0.5"], ["use_audio_in_video=true"]),
+        (["model=Qwen2.5-Omni-7B", "--trainer", "swift", "--env", "FPS=0.5"], ["--env", "USE_AUDIO_IN_VIDEO=true"]),
+    ],
+)
+def test_the_sound_of_a_video_lasts_as_long_as_its_frames(memplan, job, with_sound):
+    def tensors(*more):
+        return memplan.json("check", *job, *more, *A100, "--tokens", 2048, "--video-frames", 8)["tensors"]
+
+    assert tensors(*with_sound) == tensors("--audio-seconds", 16) != tensors()
+
+
+def test_internvl_cuts_a_picture_into_tiles_as_the_trainer_says(memplan):
+    def tensors(*job):
+        return memplan.json("check", *job, *A100, "--tokens", 2048)["tensors"]
+
+    factory = [write_job(memplan, "InternVL3-2B-hf", template="intern_vl"), "image_max_pixels=1000000"]
+    swift = ["model=InternVL3-2B-hf", "--trainer", "swift"]
+    one, five = ["--image-size", 448], ["--image-size", 448, "--images", 5]  # Four tiles come with a thumbnail.
+    large = ["--image-size", 896]
+    assert tensors(*factory, *large) == tensors(*factory, *one)
+    assert tensors(*factory, "crop_to_patches=true", *large) == tensors(*factory, *five) != tensors(*factory, *one)
+    assert tensors(*swift, *large) == tensors(*swift, *five)
+    assert tensors(*swift, "--env", "MAX_NUM=1", *large) == tensors(*swift, *one)
+    assert "INPUT_SIZE" in memplan.error("check", *swift, "--env", "INPUT_SIZE=896", *A100)
+
+
+def test_the_original_internvl_runs_under_ms_swift_alone(memplan):
+    report = memplan.json("check", write_job(memplan, "InternVL2-2B"), *A100)
+    assert (report["verdict"], "model_cannot_load" in warning_ids(report)) == ("crash", True)
+    report = memplan.json("check", "model=InternVL2-2B", "max_length=2048", "--trainer", "swift", *A100)
+    rotary_tables = 24 * 2 * 32_768 * 128 * 2
+    assert report["verdict"] == "fits"
+    assert report["peak"]["role_bytes"]["weights"] >= 2 * report["parameters"]["total"] + rotary_tables

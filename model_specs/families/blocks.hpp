@@ -31,7 +31,8 @@ struct Rotary {
   Count axes = 1;              // 3 where positions have a time, a height and a width
   bool copies_tables = false;  // in each layer
   bool differs_by_layer_kind = false;
-  Count dim_of_full_layers = 0;  // where it is not `dim`
+  bool is_cached_by_each_layer = false;  // for the whole context, on any transformers
+  Count dim_of_full_layers = 0;          // where it is not `dim`
 };
 
 struct ExpertsSpec {

@@ -54,9 +54,12 @@ VisionSpec original_tower(const Fields& top) {
   return read_tower(top, {.tower = "vision_model", .blocks = "encoder.layers"});
 }
 
-// InternVLChatModel.forward works out its own loss from the language model's logits.
+// ms-swift calls the language model's own `forward`, and so gets its loss. InternVLChatModel.__init__ gives both parts
+// FlashAttention if it is installed, and else eager attention.
 void take_remote_code(const Fields& /*top*/, ModelSpec& model) {
-  if (!model.uses_remote_code) model.head.loss = LossKind::unwidened;
+  // The checkpoint's copy of modeling_internlm2.py is older than InternLM's.
+  model.rotary.is_cached_by_each_layer = model.uses_remote_code;
+  model.attention_kernels = {Attention::eager, Attention::flash};
   model.uses_remote_code = true;
   model.names.composite = "";
   model.names.decoder = "language_model.model";

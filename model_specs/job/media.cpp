@@ -22,10 +22,11 @@ Count in_patches(Count pixels, const VisionSpec& tower) {
 
 // At most, with the thumbnail. How the processor lays tiles over a picture that is not square depends on its shape, and
 // may take all that it has (image_processing_got_ocr2.py, get_optimal_tiled_canvas).
-Count tiles_of(Count width, Count height, const VisionSpec& tower) {
-  if (tower.most_tiles == 1) return 1;
+Count tiles_of(Count width, Count height, const PictureLimits& limits, const VisionSpec& tower) {
+  const Count most = limits.most_tiles.value_or(tower.most_tiles);
+  if (most == 1) return 1;
   const Count across = ceil_div(width, tower.fixed_side * tower.patch);
-  const Count tiles = width == height ? std::min(across * across, tower.most_tiles) : tower.most_tiles;
+  const Count tiles = width == height ? std::min(across * across, most) : most;
   return tiles > 1 ? tiles + 1 : 1;
 }
 
@@ -59,7 +60,7 @@ const VisionSpec& PictureSizer::tower() const {
 
 Patches PictureSizer::image(Count width, Count height) const {
   const Count patches = patches_in(width, height, limits_.least_image_pixels, limits_.most_image_pixels, tower());
-  return {patches * tiles_of(width, height, tower()), patches};
+  return {patches * tiles_of(width, height, limits_, tower()), patches};
 }
 
 Patches PictureSizer::video(Count width, Count height, Count frames) const {
@@ -77,11 +78,18 @@ Media media_of(const MediaRequest& request, const PictureLimits& limits, const V
   const Count most = side_of(limits.most_image_pixels);
   const Count side = std::max(side_of(limits.least_image_pixels), std::min(most, request.image_side.value_or(most)));
   const Count frames = std::min(request.video_frames.value_or(0), limits.most_frames);
-  return {.images = {request.images.value_or(request.image_side ? 1 : 0) * tiles_of(side, side, tower),
+  return {.images = {request.images.value_or(request.image_side ? 1 : 0) * tiles_of(side, side, limits, tower),
                      in_patches(side, tower)},
           .frames = {ceil_div(frames, tower.frames), in_patches(side_of(limits.most_frame_pixels), tower)},
           .fills_sample = !request.describes_pictures() && !has_given_length,
           .audio_tokens = kAudioTokensPerSecond * request.audio_seconds.value_or(0)};
+}
+
+MediaRequest with_sound_of_video(MediaRequest request, double frames_per_second) {
+  if (request.video_frames && !request.audio_seconds) {
+    request.audio_seconds = std::lrint(std::ceil(static_cast<double>(*request.video_frames) / frames_per_second));
+  }
+  return request;
 }
 
 Pictures square_picture(Count side, const VisionSpec& tower) { return {1, in_patches(side, tower)}; }

@@ -46,6 +46,7 @@ struct PictureLimits {
   Count most_image_pixels = 0;
   Count most_frame_pixels = 0;
   Count most_frames = 0;
+  std::optional<Count> most_tiles;  // of one image, where the trainer sets that for the processor
 };
 
 // How the trainer, and then the model's processor, resize a dataset's pictures.
@@ -79,6 +80,9 @@ struct Media {
 // Unless the request says otherwise, a sample of a given length is text, and the worst one is full of images.
 Media media_of(const MediaRequest& request, const PictureLimits& limits, const VisionSpec& tower,
                bool has_given_length);
+
+// Where the trainer also feeds the model each video's sound, that lasts as long as the frames do.
+MediaRequest with_sound_of_video(MediaRequest request, double frames_per_second);
 
 // One square picture with a side of so many pixels.
 Pictures square_picture(Count side, const VisionSpec& tower);

@@ -153,7 +153,7 @@ bool lacks_linear_attention_kernels(const Scenario& scenario) {
 Count max_tokens_of(const Scenario& scenario) {
   const std::optional<Aim> aim =
       scenario.data || scenario.tokens ? std::nullopt : aim_at_max_tokens(scenario, scenario.longest_useful());
-  if (!aim) return check(scenario, {.finds_holders = false}).max_tokens;
+  if (!aim) return check(scenario, {.finds_holders = false, .is_brief = !scenario.data}).max_tokens;
   return find_max_tokens(scenario, scenario.longest_useful(), {.is_worst_batch = false}, aim, true);
 }
 

@@ -35,10 +35,9 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   loss_scope = make<Module>("loss");
   if (spec.head.further_tokens > 0) further_tokens = make<FurtherTokens>(spec, *embed_tokens);
 
-  if (runtime().behaviour.rotary_tables != RotaryTablesAre::cached_by_each_layer || spec.uses_remote_code ||
-      spec.fused.is_megatrons) {
-    return;
-  }
+  const bool transformers_caches = runtime().behaviour.rotary_tables == RotaryTablesAre::cached_by_each_layer &&
+                                   !spec.uses_remote_code && !spec.fused.is_megatrons;
+  if (!transformers_caches && !spec.rotary.is_cached_by_each_layer) return;
   for (const DecoderLayer* layer : layers_) {
     for (const char* name : {"cos_cached", "sin_cached"}) {
       buffers.push_back(

@@ -94,14 +94,20 @@ Tensor fused_chunk_scan(const Tensor& projected, const Tensor& weights, const Ma
   const Count states = chunks * width * spec.state;
   const Count overlaps = chunks * spec.groups * spec.chunk * spec.chunk;
   const Tensor mixed = empty(kOp, projected.shape().with(-1, mixed_width), projected.dtype());
-  empty(kOp, Shape{2 * states}, DType::fp32);
+  Tensor own_states = empty(kOp, Shape{states}, DType::fp32);
+  const Tensor passed_states = empty(kOp, Shape{states}, projected.dtype());
+  own_states = {};
+  Tensor products = empty(kOp, Shape{overlaps}, DType::fp32);
   const Tensor scanned = empty(kOp, projected.shape().with(-1, width), projected.dtype());
+  products = {};
   Tensor output = empty_like(kOp, scanned);
-  // Backward makes the convolution and the chunks' states again, and has a gradient for each.
+  // Backward makes the convolution and the chunks' states again, and has a gradient for each. It needs the most in
+  // `_state_passing_bwd`, which narrows both the states and their gradient.
   on_backward(output, {projected, weights}, {projected, scanned}, [=](const Node& node, const Tensor& grad) {
     const Tensor again = empty(kOp, grad.shape().with(-1, 2 * mixed_width + 2 * width), grad.dtype());
     Gradients grads = like_inputs(kOp, node);
-    empty(kOp, Shape{4 * states + 2 * overlaps}, DType::fp32);
+    const Tensor wide = empty(kOp, Shape{2 * states + overlaps}, DType::fp32);
+    empty(kOp, Shape{2 * states}, grad.dtype());
     return grads;
   });
   return output;

@@ -147,6 +147,12 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
                                 "at this stage, Liger 0.8.0 imports a function for this model that it does not have; "
                                 "use Liger 0.8.1 or later"});
   }
+  // model/patcher.py, patch_config.
+  if (model.family->type == "internvl_chat") {
+    scenario.hazards.push_back({"model_cannot_load",
+                                "LLaMA-Factory takes InternVL only as a checkpoint whose name ends in -hf; use one of "
+                                "those, or --trainer swift"});
+  }
   // transformers 4's modeling files, `_update_causal_mask`.
   if (job.recipe.keeps_kv_cache && !job.checkpoints && !job.is<Chat>() && !job.packs &&
       job.attention == Attention::flash && !model.family->flash_takes_padded_cache) {

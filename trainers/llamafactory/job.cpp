@@ -31,6 +31,33 @@ bool adds_balancing_loss(const Fields& train, const Sources& sources) {
   return train.is_active("moe_aux_loss_coef") && (is_long_known || experts == "Qwen3MoeSparseMoeBlock");
 }
 
+bool is_listed_for_liger(std::string_view key, const ModelSpec& model) {
+  static const Table kTable = trainers_table("llamafactory/liger.tsv");
+  for (std::size_t row = 0; row < kTable.size(); ++row) {
+    if (kTable.cell(row, "key") != key) continue;
+    if (std::ranges::count(split(kTable.cell(row, "types"), ' '), model.family->type) > 0) return true;
+  }
+  return false;
+}
+
+void read_liger(const Fields& train, const Sources& sources, Job& job, Warnings& warnings) {
+  const ModelSpec& model = *sources.model;
+  const bool is_trainers = train.flag("use_liger_kernel");
+  if (!is_trainers && !train.flag("enable_liger_kernel")) return;
+  const char* key = is_trainers ? "use_liger_kernel" : "enable_liger_kernel";
+  if (is_trainers && !is_language_modelling(job.objective)) {
+    train.fail(key, "the Trainer's switch is modelled only for sft and pt");
+  }
+  if (!model.family->ecosystem.liger.loss && (has_own_liger_switch(model) || is_listed_for_liger(key, model))) {
+    train.fail(key, fmt::format("Liger's kernels for {} models are not modelled; turn it off for an upper bound",
+                                model.family->type));
+  }
+  job.uses_liger = sources.stack.behaviour.liger_knows_model && (is_trainers || has_own_liger_switch(model));
+  if (job.uses_liger) return;
+  warnings.push_back(
+      {"liger_inactive", fmt::format("LLaMA-Factory does not apply Liger to {} models", model.family->type)});
+}
+
 void read_kernels(const Fields& train, const Sources& sources, Job& job, Warnings& warnings) {
   const ModelSpec& model = *sources.model;
   job.attention = read_attention(sources);
@@ -43,22 +70,7 @@ void read_kernels(const Fields& train, const Sources& sources, Job& job, Warning
              "flash_attn: fa2 is not available with this device, model or installation, so the job runs with {}",
              job.attention == Attention::sdpa ? "SDPA" : "eager attention")});
   }
-  job.uses_liger = !job.is<Chat>() && (train.flag("enable_liger_kernel") || train.flag("use_liger_kernel"));
-  if (job.uses_liger && !is_language_modelling(job.objective) && train.flag("use_liger_kernel")) {
-    train.fail("use_liger_kernel", "the Trainer's switch is modelled only for sft and pt");
-  }
-  const bool reaches_model =
-      sources.stack.behaviour.liger_knows_model && (train.flag("use_liger_kernel") || has_own_liger_switch(model));
-  if (job.uses_liger && !reaches_model) {
-    job.uses_liger = false;
-    warnings.push_back(
-        {"liger_inactive",
-         fmt::format(
-             fmt::runtime(has_own_liger_switch(model) && !model.family->ecosystem.liger.loss
-                              ? "Liger's kernels for {} models are not modelled, so the figures are without them"
-                              : "LLaMA-Factory does not apply Liger to {} models"),
-             model.family->type)});
-  }
+  if (!job.is<Chat>()) read_liger(train, sources, job, warnings);
   if (!model.delta_rule()) return;
   job.uses_linear_attention_kernels =
       sources.stack.behaviour.has_linear_attention_kernels && sources.hardware.device.platform == Platform::cuda;
@@ -227,13 +239,7 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   return job;
 }
 
-bool has_own_liger_switch(const ModelSpec& model) {
-  static const Table kTable = trainers_table("llamafactory/liger.tsv");
-  for (std::size_t row = 0; row < kTable.size(); ++row) {
-    if (std::ranges::count(split(kTable.cell(row, "types"), ' '), model.family->type) > 0) return true;
-  }
-  return false;
-}
+bool has_own_liger_switch(const ModelSpec& model) { return is_listed_for_liger("enable_liger_kernel", model); }
 
 bool is_chat(const Sources& sources) {
   const Fields train(sources.train);

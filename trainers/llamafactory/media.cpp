@@ -14,12 +14,15 @@ bool has_text_template(const Fields& train) {
 
 }  // namespace
 
-PictureLimits read_picture_limits(const Fields& train) {
+PictureLimits read_picture_limits(const Fields& train, const VisionSpec& tower) {
   constexpr Range kPixels{1, Count{1} << 32};
+  // data/mm_plugin.py, InternVLPlugin._get_mm_inputs.
+  const Count tiles = train.flag("crop_to_patches") ? 12 : 1;
   return {.least_image_pixels = train.count("image_min_pixels", Count{32} * 32, {0, kPixels.most}),
           .most_image_pixels = train.count("image_max_pixels", Count{768} * 768, kPixels),
           .most_frame_pixels = train.count("video_max_pixels", Count{256} * 256, kPixels),
-          .most_frames = train.count("video_maxlen", 128)};
+          .most_frames = train.count("video_maxlen", 128),
+          .most_tiles = tower.kind == VisionSpec::Kind::intern ? std::optional(tiles) : std::nullopt};
 }
 
 bool takes_pictures(const Sources& sources) {
@@ -36,7 +39,9 @@ bool needs_token_types(const ModelSpec& model, const Stack& stack) {
 Media read_media(const Sources& sources, const Job& job) {
   const Fields train(sources.train);
   const ModelSpec& model = *sources.model;
-  const MediaRequest& request = sources.media;
+  const MediaRequest request = model.audio && train.flag("use_audio_in_video")
+                                   ? with_sound_of_video(sources.media, train.number("video_fps", 2, 0.001, 1000))
+                                   : sources.media;
   if (!model.vision) {
     if (!request.asks_for_pictures()) return {};
     throw InputError("--image-size, --images, --video-frames, --audio-seconds: " + model.name + " takes only text");
@@ -50,7 +55,7 @@ Media read_media(const Sources& sources, const Job& job) {
     train.fail(job.is<Pretraining>() ? "stage" : "template",
                "takes only text, so the pictures asked for cannot be there");
   }
-  Media media = media_of(request, read_picture_limits(train), tower, sources.tokens.has_value());
+  Media media = media_of(request, read_picture_limits(train, tower), tower, sources.tokens.has_value());
   // data/collator.py, MultiModalDataCollatorForSeq2Seq.__call__, adds a white image to a batch that has none.
   if (job.is<Chat>()) return media;
   media.dummy = square_picture(64, tower);

@@ -8,7 +8,7 @@
 namespace memplan::llamafactory {
 
 // data/mm_plugin.py, MMPluginMixin._preprocess_image.
-PictureLimits read_picture_limits(const Fields& train);
+PictureLimits read_picture_limits(const Fields& train, const VisionSpec& tower);
 
 bool takes_pictures(const Sources& sources);
 

@@ -193,7 +193,7 @@ class LlamaFactory final : public TransformersTrainer {
   }
 
   PictureLimits picture_limits(const Sources& sources) const override {
-    return sources.model->vision ? read_picture_limits(Fields(sources.train)) : PictureLimits();
+    return sources.model->vision ? read_picture_limits(Fields(sources.train), *sources.model->vision) : PictureLimits();
   }
 
   UnseenData unseen_data(const Sources& sources) const override {

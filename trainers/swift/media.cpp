@@ -3,17 +3,34 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "support/text.hpp"
 #include "trainers/swift/keys.hpp"
 #include "trainers/swift/releases.hpp"
 
 namespace memplan::swift {
+namespace {
+
+// template/templates/qwen.py, Qwen2_5OmniTemplate.init_env_args. qwen_omni_utils takes two frames a second by default.
+MediaRequest request_with_sound(const Sources& sources) {
+  if (!sources.model->audio) return sources.media;
+  Environment environment = sources.environment;
+  add_own_variables(sources.train, environment);
+  constexpr std::array kYes = {"1", "true", "t", "yes", "y", "on"};
+  if (std::ranges::count(kYes, lowercase(environment["USE_AUDIO_IN_VIDEO"])) == 0) return sources.media;
+  const double rate = environment["FPS"].empty() ? 2 : parse_number(environment["FPS"]).value_or(0);
+  if (!(rate >= 0.001)) throw InputError("FPS: write a number of frames a second, from 0.001 up");
+  return with_sound_of_video(sources.media, rate);
+}
+
+}  // namespace
 
 const std::vector<std::string>& own_variables() {
   static const std::vector<std::string> kNames = split(
       "MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS "
-      "VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS_MAX_FRAMES CELOSS_PARALLEL_SIZE USE_HF SWIFT_SINGLE_DEVICE_MODE",
+      "VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS_MAX_FRAMES CELOSS_PARALLEL_SIZE USE_HF SWIFT_SINGLE_DEVICE_MODE "
+      "MAX_NUM INPUT_SIZE USE_AUDIO_IN_VIDEO FPS",
       ' ');
   return kNames;
 }
@@ -43,10 +60,19 @@ PictureLimits read_picture_limits(const Sources& sources) {
     return of_token * variable_count(environment, in_tokens, std::max<Count>(tokens, 1), {1, kMostPixels / of_token});
   };
   const Count most = pixels("IMAGE_MAX_TOKEN_NUM", "MAX_PIXELS", 16384);
+  std::optional<Count> tiles;
+  if (tower.kind == VisionSpec::Kind::intern) {  // template/templates/internvl.py, InternvlTemplate.init_env_args
+    tiles = variable_count(environment, "MAX_NUM", 12, {1, 1024});
+    if (const Count side = tower.fixed_side * tower.patch;
+        variable_count(environment, "INPUT_SIZE", side, {1, 4096}) != side) {
+      throw InputError(fmt::format("INPUT_SIZE: only the model's own tiles of {} pixels are modelled", side));
+    }
+  }
   return {.least_image_pixels = pixels("IMAGE_MIN_TOKEN_NUM", "MIN_PIXELS", 4),
           .most_image_pixels = std::min(most, Fields(sources.train).count("max_pixels", most, {1, kMostPixels})),
           .most_frame_pixels = pixels("VIDEO_MAX_TOKEN_NUM", "VIDEO_MAX_PIXELS", 768),
-          .most_frames = variable_count(environment, "FPS_MAX_FRAMES", 768, {1, 1 << 20})};
+          .most_frames = variable_count(environment, "FPS_MAX_FRAMES", 768, {1, 1 << 20}),
+          .most_tiles = tiles};
 }
 
 // template/templates/qwen.py, _post_encode. Qwen3-VL's tower also feeds the decoder's layers, so it stays in the model.
@@ -56,7 +82,7 @@ bool is_embedded_ahead(const ModelSpec& model) {
 
 Media read_media(const Sources& sources) {
   const ModelSpec& model = *sources.model;
-  const MediaRequest& request = sources.media;
+  const MediaRequest request = request_with_sound(sources);
   if (!model.vision) {
     if (!request.asks_for_pictures()) return {};
     throw InputError("--image-size, --images, --video-frames, --audio-seconds: " + model.name + " takes only text");

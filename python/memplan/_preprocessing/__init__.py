@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 STREAMED_ROWS = 100_000
+HAS_SOUND = "this dataset has sound, which a lengths file cannot list; use --tokens and --audio-seconds"
 Row = Mapping[str, Any]
 
 

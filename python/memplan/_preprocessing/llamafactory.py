@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-from memplan._preprocessing import STREAMED_ROWS, Job
+from memplan._preprocessing import HAS_SOUND, STREAMED_ROWS, Job
 
 SIDES = {"tokens": "", "chosen": "chosen_", "rejected": "rejected_", "kl": "kl_"}
 ORIGIN = "memplan_origin"
@@ -107,6 +107,8 @@ def _line(row: Mapping[str, Any], cutoff: int, is_eval: bool, model: Any) -> str
     }
     if max(entry.values()) >= cutoff:
         entry["cut"] = True
+    if row.get("audios") or (row.get("videos") and getattr(model, "use_audio_in_video", False)):
+        raise ValueError(HAS_SOUND)
     if row.get("images"):
         entry["images"] = [_image_size(image) for image in row["images"]]
     if row.get("videos"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from memplan._preprocessing import Job, dropped_above, lines_of_splits, with_cut
+from memplan._preprocessing import HAS_SOUND, Job, dropped_above, lines_of_splits, with_cut
 
 FOR_DATA = (
     "model|model_type|model_revision|use_hf|hub_token|check_model|seed|packing.*|lazy_tokenize|cached_.*dataset|"
@@ -65,6 +65,8 @@ def lines(job: Job, scratch: str) -> Iterator[str]:
 
     def entry_of(row: Any) -> dict[str, Any]:
         samples = row if isinstance(row, list) else [row]
+        if any(sample.get("input_features") is not None for sample in samples):
+            raise ValueError(HAS_SOUND)
         pictures = {"images": any("pixel_values" in key for sample in samples for key in sample)}
         if args.packing:
             return {"tokens": getattr(args, "packing_length", None) or cutoff} | pictures
