@@ -309,3 +309,32 @@ def test_explore_starts_from_a_config_for_each_method(memplan):
     methods = memplan.json("explore", "Llama-3.2-1B", "--trainer", "axolotl", "--device", "rtx-4090")["methods"]
     assert [method["tuning"] for method in methods if method["plan"]] == ["full", "lora", "qlora"]
     assert "axolotl" in json.dumps(methods[0]["plan"]["report"]["stack"])
+
+
+def test_the_lora_kernels_stop_at_olmos_attention(memplan):
+    assert "lora_kernels_unsupported" in warning_ids(check(memplan, model="Olmo-3-7B", **LORA))
+    assert check(memplan, model="Olmo-3-7B", lora_mlp_kernel=True, **LORA)["verdict"] == "fits"
+
+
+def test_ligers_parts_are_refused_for_a_family_whose_kernels_are_not_modelled(memplan):
+    config = job(memplan, "Olmo-3-7B", plugins=[LIGER], liger_rms_norm=True)
+    assert "liger_rms_norm" in memplan.error("check", config, *A100)
+
+
+def test_sparse_attention_stops_at_a_packed_batch(memplan):
+    def warnings(packs):
+        return warning_ids(check(memplan, model="GLM-5", attn_implementation="sdpa", sample_packing=packs))
+
+    assert "model_cannot_load" in set(warnings(True)) - set(warnings(False))
+
+
+def test_mamba_layers_are_packed_only_with_their_kernels(memplan):
+    def warnings(*stack):
+        return warning_ids(check(memplan, *stack, model="Nemotron-3-Nano-30B-A3B", sample_packing=True))
+
+    assert "model_cannot_load" in set(warnings()) - set(warnings("--stack", "mamba-ssm=2.2.5"))
+
+
+def test_a_reward_model_needs_a_classifier_in_transformers(memplan):
+    assert "no classifier" in memplan.error("check", job(memplan, "granite-3.1-8b", reward_model=True), *A100)
+    assert "no classifier" in memplan.error("check", *A100, "--", "trl reward --model_name_or_path granite-3.1-8b")

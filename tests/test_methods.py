@@ -191,3 +191,11 @@ def test_the_original_internvl_runs_under_ms_swift_alone(memplan):
     rotary_tables = 24 * 2 * 32_768 * 128 * 2
     assert report["verdict"] == "fits"
     assert report["peak"]["role_bytes"]["weights"] >= 2 * report["parameters"]["total"] + rotary_tables
+
+
+def test_peft_refuses_an_adapter_on_mambas_output(memplan):
+    model = "Nemotron-3-Nano-30B-A3B"
+    job = ["check", write_job(memplan, model, cutoff_len=64), *A100, "--stack"]
+    assert "mamba_cannot_be_adapted" not in warning_ids(memplan.json(*job, "peft=0.18.1"))
+    assert "mamba_cannot_be_adapted" in warning_ids(memplan.json(*job, "peft=0.20.0"))
+    assert "mamba_cannot_be_adapted" not in warning_ids(memplan.json(*job, "peft=0.20.0", "lora_target=in_proj"))

@@ -79,9 +79,14 @@ LoraKernels read_kernels(const Sources& sources, const Lora& lora) {
   }
   if (!since(sources, {0, 16}) && (lora.dropout > 0 || lora.is_dora)) return {};
   const bool are_on = turns_kernels_on(sources);
+  // get_attention_cls_from_config takes Mistral's class for every model with Mistral's tower, and so misses Ministral
+  // 3's.
+  const AttentionSpec* attention = sources.model->attention();
+  const bool is_missed =
+      sources.model->vision && attention != nullptr && attention->query_scaling == QueryScaling::in_own_dtype;
   const LoraKernels kernels{.mlp = train.flag("lora_mlp_kernel", are_on),
-                            .qkv = train.flag("lora_qkv_kernel", are_on),
-                            .output = train.flag("lora_o_kernel", are_on),
+                            .qkv = train.flag("lora_qkv_kernel", are_on) && !is_missed,
+                            .output = train.flag("lora_o_kernel", are_on) && !is_missed,
                             .embedding = train.flag("lora_embedding_kernel", are_on && since(sources, {0, 16})),
                             .add_in_place = since(sources, {0, 18})};
   const bool is_classifier = train.flag("reward_model") && since(sources, {0, 13});

@@ -60,6 +60,11 @@ void refuse_for_losses(const Sources& sources, const Scenario& scenario) {
   if ((job.uses_liger || train.flag("liger_cross_entropy")) && !scenario.stack.behaviour.liger_knows_model) {
     train.fail("plugins", fmt::format("Liger's loss is not modelled for {} models", model.family->type));
   }
+  for (const char* key : {"liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_glu_activation"}) {
+    if (train.flag(key) && !model.family->ecosystem.liger.loss) {
+      train.fail(key, fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
+    }
+  }
 }
 
 void refuse_for_fsdp(const Sources& sources, const Scenario& scenario) {
@@ -102,12 +107,6 @@ void refuse_for_ascend(const Sources& sources, const Scenario& scenario) {
   if (kernels.mlp || kernels.qkv || kernels.output) {
     train.fail("lora_mlp_kernel", "Axolotl's LoRA kernels need CUDA; set it to false");
   }
-}
-
-bool has_patchable_attention(const Scenario& scenario) {
-  static const std::vector<std::string> kUnpatchable =
-      split(trainers_table("axolotl/families.tsv").cell(0, "types"), ' ');
-  return std::ranges::count(kUnpatchable, scenario.model.family->type) == 0;
 }
 
 }  // namespace
@@ -227,8 +226,20 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
                                 "fsdp_version: 2 without them, or name an older release, as in --stack axolotl=0.19.0",
                                 severity});
   }
+  if (scenario.model.mamba() != nullptr && scenario.job.packs && !scenario.stack.behaviour.has_mamba_kernels &&
+      !Fields(sources.train).flag("use_kernels")) {
+    scenario.hazards.push_back({"model_cannot_load",
+                                "Axolotl packs samples for Mamba layers only with mamba-ssm; install it and name it in "
+                                "--stack, or turn sample_packing off"});
+  }
+  // With packing, the mask is left out, and modeling_glm_moe_dsa.py, GlmMoeDsaAttention.forward, indexes it.
+  if (scenario.model.has_sparse_attention() && scenario.job.packs && scenario.job.attention == Attention::sdpa) {
+    scenario.hazards.push_back({"model_cannot_load",
+                                "this model's indexer needs a mask, which Axolotl leaves out of a packed batch under "
+                                "SDPA; turn sample_packing off"});
+  }
   const LoraKernels& kernels = scenario.job.lora.kernels;
-  if ((kernels.qkv || kernels.output) && !has_patchable_attention(scenario)) {
+  if ((kernels.qkv || kernels.output) && has_habit("unpatchable", scenario.model)) {
     scenario.hazards.push_back({kKernelsFail,
                                 fmt::format("Axolotl cannot put its LoRA kernels into the attention of {} models, and "
                                             "stops; set lora_qkv_kernel and lora_o_kernel to false",

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "trainers/common/data.hpp"
+#include "trainers/common/families.hpp"
 #include "trainers/common/start_hazards.hpp"
 
 namespace memplan::axolotl {
@@ -37,6 +38,11 @@ Version pinned_trl(const Sources& sources) {
   static const Table kTable = trainers_table("axolotl/releases.tsv");
   const TrainerRelease& release = all_releases().at(sources.stack.versions.at("axolotl"));
   return parse_version(kTable.cell(&release - all_releases().all.data(), "trl"));
+}
+
+bool has_habit(std::string_view habit, const ModelSpec& model) {
+  static const Table kTable = trainers_table("axolotl/families.tsv");
+  return lists_family(kTable, habit, model);
 }
 
 bool has_plugin(const Fields& train, std::string_view plugin) {

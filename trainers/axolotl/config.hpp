@@ -24,6 +24,9 @@ inline bool since(const Sources& sources, Version first) { return sources.stack.
 // The release of TRL that the stack's Axolotl pins.
 Version pinned_trl(const Sources& sources);
 
+// Whether families.tsv lists the model's family under the habit.
+bool has_habit(std::string_view habit, const ModelSpec& model);
+
 bool has_plugin(const Fields& train, std::string_view plugin);
 
 // Axolotl's parser drops each key that its release lacks, and a plugin's keys unless the plugin is listed. This does

@@ -8,6 +8,7 @@
 #include "trainers/axolotl/adapter.hpp"
 #include "trainers/axolotl/config.hpp"
 #include "trainers/axolotl/job.hpp"
+#include "trainers/common/families.hpp"
 #include "trainers/common/trl_losses.hpp"
 
 namespace memplan::axolotl {
@@ -165,6 +166,7 @@ void follow_trl(const Sources& sources, Scenario& scenario) {
   recipe.adapters_drop_out = false;
   scenario.model.liger.loss = scenario.model.liger.cross_entropy = false;
   if (job.is<RewardModelling>()) {
+    require_classifier(scenario.model);
     give_score_head(scenario.model);
     if (job.tuning == Tuning::lora) job.lora.whole_modules.emplace_back("score");
     recipe.loss = SequenceScores();
@@ -242,7 +244,7 @@ void apply_recipe(const Sources& sources, Scenario& scenario) {
       .offers_liger =
           !uses_cut_cross_entropy(sources) && is_language_modelling(job.objective) && since(sources, {0, 5}),
       // loaders/model.py, _set_z3_leaf_modules.
-      .marks_experts_as_leaves = true,
+      .marks_experts_as_leaves = !has_habit("no_leaves", scenario.model),
       .padding_multiple = padding_multiple(sources, job),
       .flattens_packed_rows = drops_mask,
       .masks_packed_rows = job.attention != Attention::flash && !is_unmasked,

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "model_specs/job/setting.hpp"
 
 namespace memplan {
@@ -34,6 +36,22 @@ void add_expert_hazards(const AdaptedParameters& adapted, Scenario& scenario) {
                     "under ZeRO-3 for this model; use FSDP 2, or name only the attention's projections",
                     scenario.config, key));
   }
+}
+
+// peft/tuners/tuners_utils.py, _check_lora_target_modules_mamba.
+void add_mamba_hazards(Scenario& scenario) {
+  const Lora& lora = scenario.job.lora;
+  const auto names_output = [](const std::string& name) {
+    return name == kAllLinear || name.find("out_proj") != std::string::npos;
+  };
+  const bool adapts_output = lora.pattern.empty()
+                                 ? lora.targets.empty() || std::ranges::any_of(lora.targets, names_output)
+                                 : names_output(lora.pattern);
+  if (scenario.job.tuning != Tuning::lora || !adapts_output || !scenario.stack.is_at_least("peft", {0, 20})) return;
+  scenario.hazards.push_back(
+      {"mamba_cannot_be_adapted",
+       fmt::format("PEFT {} refuses an adapter on a Mamba layer's out_proj; list the other layers in {}",
+                   scenario.stack.versions.at("peft"), scenario.key_of(Setting::lora_targets))});
 }
 
 // accelerate's utils/fsdp_utils.py, fsdp2_prepare_model, makes the head a unit apart from the root.
@@ -80,6 +98,7 @@ void add_version_hazards(Scenario& scenario) {
   if (const Fsdp* fsdp = scenario.job.fsdp(); fsdp && fsdp->version == 2 && scenario.stack.behaviour.fsdp2_wraps_ends) {
     add_head_unit_hazards(scenario);
   }
+  if (scenario.model.mamba() != nullptr) add_mamba_hazards(scenario);
   if (const AdaptedParameters adapted = adapted_parameters_of(scenario); adapted.any()) {
     add_expert_hazards(adapted, scenario);
   }

@@ -148,7 +148,7 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
                                 "use Liger 0.8.1 or later"});
   }
   // model/patcher.py, patch_config.
-  if (model.family->type == "internvl_chat") {
+  if (model.uses_remote_code && model.vision && model.vision->kind == VisionSpec::Kind::intern) {
     scenario.hazards.push_back({"model_cannot_load",
                                 "LLaMA-Factory takes InternVL only as a checkpoint whose name ends in -hf; use one of "
                                 "those, or --trainer swift"});

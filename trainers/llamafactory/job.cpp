@@ -6,6 +6,7 @@
 
 #include "support/text.hpp"
 #include "trainers/common/data.hpp"
+#include "trainers/common/families.hpp"
 #include "trainers/common/refusals.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/llamafactory/attention.hpp"
@@ -33,11 +34,7 @@ bool adds_balancing_loss(const Fields& train, const Sources& sources) {
 
 bool is_listed_for_liger(std::string_view key, const ModelSpec& model) {
   static const Table kTable = trainers_table("llamafactory/liger.tsv");
-  for (std::size_t row = 0; row < kTable.size(); ++row) {
-    if (kTable.cell(row, "key") != key) continue;
-    if (std::ranges::count(split(kTable.cell(row, "types"), ' '), model.family->type) > 0) return true;
-  }
-  return false;
+  return lists_family(kTable, key, model);
 }
 
 void read_liger(const Fields& train, const Sources& sources, Job& job, Warnings& warnings) {

@@ -35,6 +35,14 @@ std::vector<std::string> read_modules(const Fields& train, const char* key, cons
   return modules;
 }
 
+// pipelines/train/tuner.py, _drop_mamba_incompatible_targets.
+void drop_mamba_output(std::vector<std::string>& targets) {
+  if (targets.empty() || std::erase(targets, kAllLinear) > 0) {
+    targets.insert(targets.end(), {"in_proj", "q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj"});
+  }
+  if (targets.size() > 1) std::erase(targets, "out_proj");  // Alone it leaves nothing to adapt, which fails too.
+}
+
 // pipelines/train/tuner.py, prepare_adapter.
 Lora read_lora(const Fields& train, const ModelSpec& model) {
   train.choice("tuner_backend", {"peft", "unsloth"});
@@ -170,6 +178,10 @@ Job read_job(const Sources& sources, Warnings& warnings) {
   const bool adapts_head = has_habit("late_head_name", model) && !has_habit("late_head_name", model, &sources.stack);
   if (job.tuning == Tuning::lora && job.lora.targets.empty() && job.lora.pattern.empty() && adapts_head) {
     job.lora.targets = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"};
+  }
+  if (job.tuning == Tuning::lora && model.mamba() != nullptr && job.lora.pattern.empty() &&
+      Release(sources.stack).since({4, 5})) {
+    drop_mamba_output(job.lora.targets);
   }
   // PEFT's peft_model.py, PeftModelForSequenceClassification, trains a copy of the new head.
   if (job.tuning == Tuning::lora && read_labels(sources) > 0) job.lora.whole_modules.emplace_back("score");

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/fields.hpp"
+#include "trainers/common/families.hpp"
 #include "trainers/common/training_arguments.hpp"
 #include "trainers/common/trl_losses.hpp"
 #include "trainers/trl/release.hpp"
@@ -132,7 +133,10 @@ void load_models(const Sources& sources, Scenario& scenario) {
   model.dtype = loaded_dtype(sources, arguments, model.quantization.packs(), scenario.warnings);
   const bool is_four_bit = model.quantization.method == Quantization::Method::bnb4;
   model.quantization.compute_dtype = is_four_bit && !given.has("dtype") ? DType::fp32 : model.dtype;
-  if (job.is<RewardModelling>()) give_score_head(model, release.reward_outputs());
+  if (job.is<RewardModelling>()) {
+    require_classifier(model);
+    give_score_head(model, release.reward_outputs());
+  }
   if (job.reference == Reference::copy) scenario.reference = model;
   if (scenario.reference && release.loads_reference_apart()) {
     const Document own = with_init_kwargs(Fields(sources.train), Document(Json::object(), sources.train.source()));
