@@ -45,12 +45,13 @@ Tensor compute_token_losses(const TokenLosses& loss, Predictor& policy, Batch ba
 
 // LLaMA-Factory's train/trainer_utils.py, asft_loss_func. The policy also computes a loss of its own, which is dropped.
 Tensor compute_anchored_loss(Predictor& policy, Predictor& reference, Batch batch) {
-  Tensor anchors;
+  ModelOutput of_reference;  // with its KV cache, since the reference was loaded for inference
   {
     const Scoped no_grad(runtime().grad_enabled, false);
     const Scoped evaluating(runtime().training, false);
     const Scoped wanted(batch.wanted, Wanted::logits);
-    anchors = reference.forward(batch).logits;
+    const Scoped caches(batch.keeps_kv_cache, true);
+    of_reference = reference.forward(batch);
   }
   const ModelOutput output = policy.forward(batch);
   const Scoped role(runtime().scope.role, Role::logits);
@@ -60,7 +61,7 @@ Tensor compute_anchored_loss(Predictor& policy, Predictor& reference, Batch batc
   };
   const Tensor logits = to(output.logits, DType::fp32);
   const Tensor rows = shifted(logits);
-  const Tensor anchor_rows = shifted(anchors);
+  const Tensor anchor_rows = shifted(of_reference.logits);
   const Tensor loss = cross_entropy(rows, batch.labels);
   const Tensor log_probabilities = log_softmax(rows);
   const Tensor wanted = softmax(anchor_rows, anchor_rows.dtype());

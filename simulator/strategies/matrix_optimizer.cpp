@@ -126,7 +126,12 @@ Tensor MatrixOptimizer::project(const Parameter& parameter) {
         buffer_for(parameter, "projector", Role::optimizer, parameter.copies() * kept, parameter.tensor.dtype());
     const Tensor factor =
         temporary("svd", parameter, projection.comes_from_svd && !is_wide ? side * side : 0, DType::fp32);
-    if (projection.comes_from_svd) decompose(shape);
+    if (projection.comes_from_svd) {
+      decompose(shape);
+      // get_orthogonal_matrix also scales the larger factor by the singular values, and never uses that.
+      const Tensor larger = temporary("svd", parameter, shape.numel(), DType::fp32);
+      temporary("mm", parameter, shape.numel() / side * rank, DType::fp32);
+    }
     state_[place->second] = std::move(projector);
   }
   use_cublas();
