@@ -199,3 +199,10 @@ def test_peft_refuses_an_adapter_on_mambas_output(memplan):
     assert "mamba_cannot_be_adapted" not in warning_ids(memplan.json(*job, "peft=0.18.1"))
     assert "mamba_cannot_be_adapted" in warning_ids(memplan.json(*job, "peft=0.20.0"))
     assert "mamba_cannot_be_adapted" not in warning_ids(memplan.json(*job, "peft=0.20.0", "lora_target=in_proj"))
+
+
+def test_omnis_speech_decoder_stops_zero3_unless_it_is_left_out(memplan):
+    job = ["check", "model=Qwen2.5-Omni-7B", "max_length=64", "--trainer", "swift", *A100, "--devices", 2]
+    assert memplan.json(*job, "deepspeed=zero2")["verdict"] == "fits"
+    assert memplan.json(*job, "deepspeed=zero3")["verdict"] == "crash"
+    assert memplan.json(*job, "deepspeed=zero3", "--env", "ENABLE_AUDIO_OUTPUT=0")["verdict"] == "fits"

@@ -34,7 +34,17 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   lm_head->normalizes_weight = spec.head.normalizes_weight;
   loss_scope = make<Module>("loss");
   if (spec.head.further_tokens > 0) further_tokens = make<FurtherTokens>(spec, *embed_tokens);
+  add_rotary_buffers();
+}
 
+void CausalLm::add_rotary_buffers() {
+  const ModelSpec& spec = spec_;
+  if (spec.vision && spec.vision->kind == VisionSpec::Kind::pixtral && runtime().behaviour.tower_caches_frequencies) {
+    const Shape table{spec.vision->most_side * spec.vision->most_side, spec.vision->width / spec.vision->heads};
+    for (const char* name : {"inv_freq", "original_inv_freq"}) {
+      buffers.push_back({name, tower->id(), without_data(table, DType::fp32)});
+    }
+  }
   const bool transformers_caches = runtime().behaviour.rotary_tables == RotaryTablesAre::cached_by_each_layer &&
                                    !spec.uses_remote_code && !spec.fused.is_megatrons;
   if (!transformers_caches && !spec.rotary.is_cached_by_each_layer) return;

@@ -224,6 +224,12 @@ void add_zero3_hazards(Scenario& scenario) {
                                              "use DeepSpeed 0.19.3 or later, or ZeRO-2",
                                              scenario.key_of(Setting::whole_modules))});
   }
+  // modeling_qwen2_5_omni.py, kaiser_sinc_filter1d, mixes tensors that `zero.Init` moves with one that it does not.
+  if (!scenario.model.idle_weights.empty() && !scenario.model.quantization.packs()) {
+    scenario.hazards.push_back({"model_cannot_load",
+                                "this model's speech decoder cannot be built under ZeRO-3; use ZeRO-2, or set "
+                                "enable_audio_output to false in its config.json"});
+  }
   // deepspeed/runtime/zero/stage3.py, _create_fp16_partitions_with_defragmentation. Adapters and value heads are fp32.
   const bool has_two_dtypes = job.tuning == Tuning::lora ? !job.lora.whole_modules.empty() : job.is<RewardModelling>();
   if (stack.is_at_least("deepspeed", {0, 20}) && job.deepspeed()->parameter_offload && job.half_precision &&

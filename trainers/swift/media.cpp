@@ -12,13 +12,17 @@
 namespace memplan::swift {
 namespace {
 
+bool is_yes(const std::string& value) {
+  constexpr std::array kYes = {"1", "true", "t", "yes", "y", "on"};
+  return std::ranges::count(kYes, lowercase(value)) > 0;
+}
+
 // template/templates/qwen.py, Qwen2_5OmniTemplate.init_env_args. qwen_omni_utils takes two frames a second by default.
 MediaRequest request_with_sound(const Sources& sources) {
   if (!sources.model->audio) return sources.media;
   Environment environment = sources.environment;
   add_own_variables(sources.train, environment);
-  constexpr std::array kYes = {"1", "true", "t", "yes", "y", "on"};
-  if (std::ranges::count(kYes, lowercase(environment["USE_AUDIO_IN_VIDEO"])) == 0) return sources.media;
+  if (!is_yes(environment["USE_AUDIO_IN_VIDEO"])) return sources.media;
   const double rate = environment["FPS"].empty() ? 2 : parse_number(environment["FPS"]).value_or(0);
   if (!(rate >= 0.001)) throw InputError("FPS: write a number of frames a second, from 0.001 up");
   return with_sound_of_video(sources.media, rate);
@@ -30,7 +34,7 @@ const std::vector<std::string>& own_variables() {
   static const std::vector<std::string> kNames = split(
       "MAX_PIXELS MIN_PIXELS IMAGE_MAX_TOKEN_NUM IMAGE_MIN_TOKEN_NUM VIDEO_MAX_PIXELS VIDEO_MIN_PIXELS "
       "VIDEO_MAX_TOKEN_NUM VIDEO_MIN_TOKEN_NUM FPS_MAX_FRAMES CELOSS_PARALLEL_SIZE USE_HF SWIFT_SINGLE_DEVICE_MODE "
-      "MAX_NUM INPUT_SIZE USE_AUDIO_IN_VIDEO FPS",
+      "MAX_NUM INPUT_SIZE USE_AUDIO_IN_VIDEO FPS ENABLE_AUDIO_OUTPUT",
       ' ');
   return kNames;
 }
@@ -73,6 +77,14 @@ PictureLimits read_picture_limits(const Sources& sources) {
           .most_frame_pixels = pixels("VIDEO_MAX_TOKEN_NUM", "VIDEO_MAX_PIXELS", 768),
           .most_frames = variable_count(environment, "FPS_MAX_FRAMES", 768, {1, 1 << 20}),
           .most_tiles = tiles};
+}
+
+// model/models/qwen.py, Qwen2_5OmniLoader.get_config.
+bool leaves_out_speech(const Sources& sources) {
+  Environment environment = sources.environment;
+  add_own_variables(sources.train, environment);
+  const std::string& value = environment["ENABLE_AUDIO_OUTPUT"];
+  return !value.empty() && !is_yes(value);
 }
 
 // template/templates/qwen.py, _post_encode. Qwen3-VL's tower also feeds the decoder's layers, so it stays in the model.

@@ -18,6 +18,9 @@ Count variable_count(const Environment& environment, const std::string& name, Co
 // From `max_pixels`, MAX_PIXELS, IMAGE_MAX_TOKEN_NUM and their like.
 PictureLimits read_picture_limits(const Sources& sources);
 
+// Whether ENABLE_AUDIO_OUTPUT keeps an Omni model's talker and speech decoder from being loaded.
+bool leaves_out_speech(const Sources& sources);
+
 // Whether the template runs the embeddings and the vision tower itself, before the model's forward pass.
 bool is_embedded_ahead(const ModelSpec& model);
 

@@ -30,6 +30,10 @@ void load_models(const Sources& sources, Scenario& scenario) {
   if (job.reference == Reference::copy) {
     scenario.reference = as_loaded(*(sources.reference ? sources.reference : sources.model), sources);
   }
+  if (leaves_out_speech(sources)) {
+    model.idle_weights.clear();
+    if (scenario.reference) scenario.reference->idle_weights.clear();
+  }
   if (const Count labels = read_labels(sources); labels > 0) give_score_head(model, labels);
   job.recipe = recipe_for(sources, scenario);
   // transformers/integrations/liger.py, apply_liger_kernel. Without labels, the fused loss does not run.
