@@ -206,3 +206,12 @@ def test_omnis_speech_decoder_stops_zero3_unless_it_is_left_out(memplan):
     assert memplan.json(*job, "deepspeed=zero2")["verdict"] == "fits"
     assert memplan.json(*job, "deepspeed=zero3")["verdict"] == "crash"
     assert memplan.json(*job, "deepspeed=zero3", "--env", "ENABLE_AUDIO_OUTPUT=0")["verdict"] == "fits"
+
+
+def test_offloaded_checkpoints_stop_at_per_layer_embeddings_and_are_not_planned(memplan):
+    job = write_job(memplan, "gemma-4-E2B", cutoff_len=256, use_unsloth_gc=True)
+    report = memplan.json("check", job, *A100)
+    assert (report["verdict"], "offloaded_layer_inputs" in warning_ids(report)) == ("crash", True)
+    assert memplan.run("plan", job, *A100, "--out", "planned").returncode == 0
+    assert memplan.json("check", "planned/train.yaml", *A100)["verdict"] == "fits"
+    assert "checkpointing offloaded" not in memplan.run("explore", "gemma-4-E2B", "--device", "rtx-4090").stdout

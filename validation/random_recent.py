@@ -37,6 +37,8 @@ def draw_llamafactory_job(draw: random.Random, seed: int, number: int) -> Case:
         train["freeze_trainable_modules"] = "all"
     if family in ("glm_moe_dsa", "glm4v") and not case["deepspeed"]:
         case["devices"] = 1  # DDP would wait for the gradients of the indexer, or of an idle tower.
+    if decoder_of(model_config(case)).get("hidden_size_per_layer_input"):
+        train.pop("use_unsloth_gc", None)  # It would go backward through the per-layer embeddings twice.
     if family == "qwen2_5_omni":
         train.pop("packing", None)
         train.pop("neat_packing", None)

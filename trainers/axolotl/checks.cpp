@@ -232,6 +232,14 @@ void add_own_hazards(const Sources& sources, Scenario& scenario) {
                                 "Axolotl packs samples for Mamba layers only with mamba-ssm; install it and name it in "
                                 "--stack, or turn sample_packing off"});
   }
+  // monkeypatch/gradient_checkpointing/offload_cpu.py detaches only a layer's first input.
+  if (scenario.model.layer_embeddings.width > 0 && scenario.job.checkpoints &&
+      scenario.job.checkpointing == Checkpointing::offloaded &&
+      Fields(sources.train).text("activation_offloading") != "hidden_states") {
+    scenario.hazards.push_back({"offloaded_layer_inputs",
+                                "this form of offloading goes backward through the model's per-layer embeddings more "
+                                "than once, which fails; choose another activation_offloading"});
+  }
   // With packing, the mask is left out, and modeling_glm_moe_dsa.py, GlmMoeDsaAttention.forward, indexes it.
   if (scenario.model.has_sparse_attention() && scenario.job.packs && scenario.job.attention == Attention::sdpa) {
     scenario.hazards.push_back({"model_cannot_load",

@@ -19,6 +19,7 @@ namespace memplan::llamafactory {
 namespace {
 
 constexpr const char* kPrecision = "precision_missing";
+constexpr const char* kLayerInputs = "offloaded_layer_inputs";
 constexpr const char* kKtoCheckpoints = "fsdp_kto_checkpoints";
 constexpr const char* kPacking = "packed_length_uneven";
 
@@ -96,6 +97,7 @@ void add_collator_hazards(Scenario& scenario) {
 }  // namespace
 
 void mend_hazard(const std::string& id, Sources& sources) {
+  if (id == kLayerInputs) sources = sources.trainer->apply(sources, {.recompute = Recompute::on});
   if (id == kKtoCheckpoints) sources = sources.trainer->apply(sources, {.recompute = Recompute::on, .reenters = false});
   if (id == kOptimizerHazard) sources.train.set("optim", "adamw_torch");
   if (id == kPrecision) sources.train.set(sources.hardware.device.has_bf16 ? "bf16" : "fp16", true);
@@ -120,6 +122,12 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
                               (job.tuning == Tuning::freeze && std::ranges::count(job.freeze.modules, "all") == 0);
   add_back_end_hazards(sources, freezes_layers, scenario);
   add_collator_hazards(scenario);
+  // model/model_utils/checkpointing.py, UnslothGradientCheckpointing.backward, detaches only a layer's first input.
+  if (model.layer_embeddings.width > 0 && job.checkpoints && job.checkpointing == Checkpointing::offloaded) {
+    scenario.hazards.push_back({kLayerInputs,
+                                "offloaded checkpoints go backward through this model's per-layer embeddings more "
+                                "than once, which fails; set use_unsloth_gc: false"});
+  }
   // model/patcher.py, patch_valuehead_model, finds no embeddings in a PEFT model.
   if (job.is<RewardModelling>() && job.tuning == Tuning::lora && job.adds_embedding_noise) {
     scenario.hazards.push_back({"neftune_with_value_head",
