@@ -91,6 +91,8 @@ def draw_media(draw: random.Random, case: Case, family: str) -> None:
     if family == "qwen2_5_omni":
         case["dimensions"]["enable_audio_output"] = False  # The script loads the thinker alone.
         case["audio"] = draw.choice([2, 8])
+    if family == "llama4":
+        case["train"]["bf16"] = True  # Its tower does not cast the processor's float32 pixels.
     case["image"] = draw.choice(PICTURE_SIDES.get(family, [448, 672]))
     case["tokens"] = case["train"]["max_length"] = case["tokens"] + 1300
     case["command"] = f"{case['image']},{case.get('audio', '')}"

@@ -76,7 +76,8 @@ class TrainingLoop {
       Tensor their_shards;
       if (job_.recipe.loads_spare_reference && job_.zero_stage() < 3) {
         for (auto& loaded : policy_and_spare) loaded.emplace(scenario, scenario.model, like_policy).load();
-      } else if (job_.deepspeed() && job_.zero_stage() < 3 && !job_.recipe.casts_before_adapters.empty()) {
+      } else if (job_.deepspeed() && job_.zero_stage() < 3 &&
+                 (!job_.recipe.casts_before_adapters.empty() || scenario.model.dtype == DType::fp32)) {
         policy_and_spare.front().emplace(scenario, scenario.model, like_policy).load();  // DeepSpeed narrows it last.
       } else if (job_.recipe.loads_spare_reference) {
         const Place place = job_.deepspeed()->parameter_offload ? Place::host : Place::device;

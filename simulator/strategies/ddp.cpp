@@ -93,7 +93,8 @@ void Ddp::after_forward(ModelOutput& output) const {
   ModelOutput clones{copy(output.loss), copy(output.logits), copy(output.values), output.kv_cache};
   for (const Tensor& states : output.hidden_states) clones.hidden_states.push_back(clone(states));
   // All outputs pass through one node (_DDPSink), so the unused loss keeps its graph until its turn in backward.
-  if (output.values) {
+  Tensor ModelOutput::*const scores = output.values ? &ModelOutput::values : &ModelOutput::logits;
+  if (output.values || (output.loss && output.logits && output.logits.requires_grad())) {
     const Tensor unused = without_data({1}, DType::fp32);
     if (output.loss && model_.module().spec().liger.cross_entropy) {
       // A custom function is given zeros for a missing gradient, so this loss runs its whole backward pass.
@@ -104,11 +105,12 @@ void Ddp::after_forward(ModelOutput& output) const {
       unused.impl()->grad_fn->inputs[0] = {};
       unused.impl()->grad_fn->sequence = output.loss.impl()->grad_fn->sequence;
     }
-    const Tensor values = output.values.detach();
-    on_backward(values, {output.values, unused}, {}, [](const Node&, const Tensor& grad) {
+    const Tensor values = (output.*scores).detach();
+    on_backward(values, {output.*scores, unused}, {}, [](const Node&, const Tensor& grad) {
       return Gradients{grad, without_data({1}, DType::fp32)};
     });
-    clones.values = copy(values);
+    clones.*scores = {};
+    clones.*scores = copy(values);
   }
   if (runtime().behaviour.attends_inline) {
     for (Tensor& states : clones.kv_cache) states = clone(states);

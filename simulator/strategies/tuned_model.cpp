@@ -98,6 +98,10 @@ TunedModel::TunedModel(const Scenario& scenario, const ModelSpec& spec, const Jo
       model_.tower->input_requires_grad = peft_asks_for_gradients && runtime().behaviour.tower_input_requires_grad;
     }
   }
+  // modeling_utils.py, gradient_checkpointing_enable, asks for them too, unless the trainer has replaced it.
+  if (model_.tower != nullptr && job.checkpoints && !job.recipe.checkpoints_require_input_gradients) {
+    model_.tower->input_requires_grad |= runtime().behaviour.tower_input_requires_grad;
+  }
   if (const std::optional<TowerHabits>& habits = job.recipe.tower; habits && model_.tower != nullptr) {
     model_.tower->input_requires_grad = habits->input_requires_grad && job.tuning != Tuning::none;
     model_.embeds_ahead = habits->runs_ahead;

@@ -102,7 +102,7 @@ Job read_job(const Sources& sources, Warnings& warnings) {
           .tuning = trains_adapters(train) ? Tuning::lora : Tuning::full};
   if (job.tuning == Tuning::lora) job.lora = read_lora(train);
   const bool freezes_tower = train.flag("freeze_vision_tower");
-  job.frozen = {.tower = freezes_tower, .projector = freezes_tower};
+  job.frozen = {.tower = freezes_tower, .projector = freezes_tower, .projector_has_deepstack = true};
   job.half_precision = read_half_precision(train, sources.hardware.device, false);
   job.attention = read_attention(sources);
   job.uses_liger = train.flag("use_liger_kernel");

@@ -92,10 +92,19 @@ void FlatGradients::keep(const Parameter& parameter) {
 // Mirrors async_accumulate_grad_in_cpu_via_gpu, and at a step's end async_inplace_copy_grad_to_fp32_buffer_from_gpu.
 void FlatGradients::offload(const Parameter& parameter, bool ends_step) {
   const bool sums_own_share = runtime().behaviour.offload_sums_own_share;
-  if (Tensor& sum = accumulated_on_host_[parameter.index()];
-      !sum && job_.accumulation > 1 && !(runtime().behaviour.offload_skips_lone_sum && ends_step)) {
-    const Count numel = sums_own_share ? layout_.share(parameter, rank_) : parameter.numel();
-    sum = host_buffer("gradient sum", Role::gradients, numel, dtype_, config_.optimizer_offload.pins_memory);
+  if (!accumulated_on_host_.contains(parameter.index()) && job_.accumulation > 1 &&
+      !(runtime().behaviour.offload_skips_lone_sum && ends_step)) {
+    // One sum serves a whole group, even those of its parameters that get no gradient.
+    const auto group = std::ranges::find_if(layout_.groups(), [&](const FlatLayout::Group& each) {
+      return sums_own_share && std::ranges::count(each.parameters, &parameter) > 0;
+    });
+    const Tensor sum =
+        host_buffer("gradient sum", Role::gradients, sums_own_share ? group->partition : parameter.numel(), dtype_,
+                    config_.optimizer_offload.pins_memory);
+    accumulated_on_host_[parameter.index()] = sum;
+    for (const Parameter* other : sums_own_share ? group->parameters : Parameters()) {
+      accumulated_on_host_[other->index()] = sum;
+    }
   }
   const Place host = config_.optimizer_offload.pins_memory ? Place::pinned : Place::host;
   if (job_.accumulation > 1) transfer(2 * parameter.numel() * size_of(dtype_), host);  // the sum comes, and goes back
