@@ -215,3 +215,8 @@ def test_offloaded_checkpoints_stop_at_per_layer_embeddings_and_are_not_planned(
     assert memplan.run("plan", job, *A100, "--out", "planned").returncode == 0
     assert memplan.json("check", "planned/train.yaml", *A100)["verdict"] == "fits"
     assert "checkpointing offloaded" not in memplan.run("explore", "gemma-4-E2B", "--device", "rtx-4090").stdout
+
+
+def test_omni_cannot_be_a_reward_model(memplan):
+    report = memplan.json("check", write_job(memplan, "Qwen2.5-Omni-7B", stage="rm", cutoff_len=64), *A100)
+    assert (report["verdict"], "model_cannot_load" in warning_ids(report)) == ("crash", True)

@@ -42,6 +42,7 @@ def draw_llamafactory_job(draw: random.Random, seed: int, number: int) -> Case:
     if family == "qwen2_5_omni":
         train.pop("packing", None)
         train.pop("neat_packing", None)
+        train["stage"] = "sft" if train["stage"] == "rm" else train["stage"]  # It cannot be given a value head.
         if (case["deepspeed"] or {}).get("stage") == 3:  # The speech decoder cannot be built under ZeRO-3.
             case["dimensions"]["enable_audio_output"] = False
     return case

@@ -101,6 +101,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
                                 : IndexMask::added,
       .scaled_router_widens = fifth(13),
       .tower_spells_out_positions = !fifth(11),
+      .reads_padding_row = !fifth(26),
       .tower_caches_frequencies = !fifth(17),
       .family_shares_loss = since("transformers", family.shares_loss_since),
       .family_checkpoints = since("transformers", family.checkpoints_since),

@@ -158,6 +158,9 @@ struct Behaviour {
   // Its tower finds the positions' embeddings by a product with one-hot rows (the same file,
   // Gemma4VisionPatchEmbedder._position_embeddings).
   bool tower_spells_out_positions = true;
+  // For its per-layer embeddings, it reads the padding's row from the embedding's weight (the same file,
+  // Gemma4Model.forward).
+  bool reads_padding_row = true;
   // Mistral's tower keeps the rotary frequencies of each place in its largest picture, and a copy of them
   // (modeling_pixtral.py, PixtralRotaryEmbedding).
   bool tower_caches_frequencies = true;

@@ -233,9 +233,11 @@ class TrainingLoop {
     // ones in a copy. This is the last batch before they leave the device.
     const Count kept = job_.kept_eval_batches;
     const Count ranks = scenario_.cluster.ranks;
-    const DType dtype = job_.deepspeed()      ? job_.half_precision.value_or(DType::fp32)
-                        : job_.half_precision ? DType::fp32
-                                              : scenario_.model.dtype;
+    const DType of_head = job_.deepspeed()      ? job_.half_precision.value_or(DType::fp32)
+                          : job_.half_precision ? DType::fp32
+                                                : scenario_.model.dtype;
+    const bool widens = scenario_.model.head.widens_logits || runtime().behaviour.model_upcasts_logits;
+    const DType dtype = widens ? DType::fp32 : of_head;
     const auto logits_of = [&](const char* op, Count batches) {
       return batches > 0
                  ? buffer(op, Role::logits, batches * shape.samples * shape.length * scenario_.model.vocabulary, dtype)

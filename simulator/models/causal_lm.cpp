@@ -27,6 +27,10 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
                                spec.fused.norms);
   rotary_emb_ = decoder_->make<Module>("rotary_emb");
   if (spec.layer_embeddings.width > 0) layer_embeddings_ = decoder_->make<LayerEmbeddings>(spec);
+  if (layer_embeddings_ != nullptr && spec.vision && runtime().behaviour.reads_padding_row) {
+    composite_->borrow_parameter(*embed_tokens->own_parameters().front());
+    composite_->borrows_late = true;
+  }
   const Count outputs = spec.head.labels > 0 ? spec.head.labels : spec.vocabulary;
   lm_head = spec.head.ties_embeddings ? make<Linear>(names.head, *embed_tokens->own_parameters().front())
                                       : make<Linear>(names.head, spec.hidden_size, spec.share.has_head ? outputs : 0);
@@ -87,6 +91,9 @@ Tensor CausalLm::embed_and_decode(const Batch& batch, Collected& collected) cons
   if (tower == nullptr) {
     embeddings = to_own_part(embeddings);
     return decode(batch, embeddings, {}, collected);
+  }
+  if (Hooks* hooks = runtime().module_hooks; hooks != nullptr && composite_->borrows_late) {
+    hooks->before_borrowing(*composite_);
   }
   embeddings = with_sound(batch, embeddings);
   std::vector<Tensor> variables;

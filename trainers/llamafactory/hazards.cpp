@@ -128,6 +128,12 @@ void add_hazards(const Sources& sources, Scenario& scenario) {
                                 "offloaded checkpoints go backward through this model's per-layer embeddings more "
                                 "than once, which fails; set use_unsloth_gc: false"});
   }
+  // model/model_utils/visual.py, configure_visual_model, puts `hidden_size` where TRL's ValueHead looks for it, but not
+  // in the config of a thinker.
+  if (job.is<RewardModelling>() && model.family->root_key != nullptr) {
+    scenario.hazards.push_back(
+        {"model_cannot_load", "LLaMA-Factory cannot give this model a value head, so it cannot be a reward model"});
+  }
   // model/patcher.py, patch_valuehead_model, finds no embeddings in a PEFT model.
   if (job.is<RewardModelling>() && job.tuning == Tuning::lora && job.adds_embedding_noise) {
     scenario.hazards.push_back({"neftune_with_value_head",
