@@ -67,8 +67,14 @@ void SharingAttention::make_states(const Tensor& hidden, const LayerInputs& inpu
   const std::size_t kind = spec_.window > 0 ? 1 : 0;
   // A graph that leads back to a checkpoint, which holds the dict, would never be freed.
   const bool keeps_graph = runtime().in_backward && runtime().saved_tensor_hooks == nullptr;
-  (*inputs.lending)[kind] =
-      keeps_graph ? LentStates{heads.key, heads.value} : LentStates{heads.key.detach(), heads.value.detach()};
+  LentStates& entry = (*inputs.lending)[kind];
+  // The borrowers reach the first pass's states only through this entry, so a recomputation frees those.
+  if (keeps_graph && entry.key) {
+    entry.key.drop_data();
+    entry.value.drop_data();
+  }
+  entry = keeps_graph || !runtime().grad_enabled ? LentStates{heads.key, heads.value}
+                                                 : LentStates{heads.key.detach(), heads.value.detach()};
   if (inputs.collected != nullptr) inputs.collected->lent[kind] = {heads.key, heads.value};
 }
 
