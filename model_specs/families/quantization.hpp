@@ -23,6 +23,7 @@ struct Quantization {
   bool spares_routers = false;      // Checkpoints always do.
   bool is_in_checkpoint = false;    // bitsandbytes has then nothing to quantize as it loads.
   bool takes_stacked_experts = false;
+  bool takes_head = false;
 
   bool packs() const { return method != Method::none && method != Method::dequantized; }
   bool is_bitsandbytes() const { return method == Method::bnb4 || method == Method::bnb8; }

@@ -66,6 +66,7 @@ void read_audio(const Fields& thinker, ModelSpec& model) {
                  .heads = config.count("encoder_attention_heads", 20, kHeads),
                  .mel_bins = config.count("num_mel_bins", 128, kWidth),
                  .window = config.count("n_window", 100, kPositions),
+                 .most_positions = config.count("max_source_positions", 1500, kPositions),
                  .outputs = model.hidden_size};
   if (model.audio->width % model.audio->heads != 0) config.fail("encoder_attention_heads", "must divide d_model");
   model.names.composite = "";

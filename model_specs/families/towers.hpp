@@ -70,7 +70,8 @@ struct AudioSpec {
   Count inner_width = 0;
   Count heads = 0;
   Count mel_bins = 0;
-  Count window = 0;   // positions that attend to each other
+  Count window = 0;  // positions that attend to each other
+  Count most_positions = 0;
   Count kernel = 0;   // of the conformer's convolution
   Count outputs = 0;  // channels
   std::vector<Count> subsampling_channels;

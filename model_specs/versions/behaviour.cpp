@@ -86,6 +86,7 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .holds_tower_outputs = fifth(18),
       .returns_tower_outputs = fifth(24),
       .cache_copies_states = transformers(56),
+      .cache_widens_values = transformers(56) && !fifth(24),
       .gemma_embedding_scales = since("transformers", {5, 4}),
       .hybrids_have_own_cache = !since("transformers", {5, 5}),
       .delta_net_calls_functions = fifth(15),

@@ -128,6 +128,8 @@ struct Behaviour {
   // The KV cache copies even the first keys and values, by joining them to empty tensors (cache_utils.py,
   // DynamicLayer.update).
   bool cache_copies_states = true;
+  // Both of those have the keys' dtype (the same file, DynamicLayer.lazy_initialization).
+  bool cache_widens_values = true;
   // Gemma 1 and 2 scale the embeddings inside that module, as Gemma 3 does (modeling_gemma2.py,
   // Gemma2TextScaledWordEmbedding).
   bool gemma_embedding_scales = true;

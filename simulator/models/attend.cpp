@@ -151,7 +151,12 @@ Tensor attend(Heads& heads, const AttentionCall& call, Tensor& weights) {
 
 void update_cache(Heads& heads, const LayerInputs& inputs, bool copies) {
   if (!inputs.caches()) return;
-  if (copies) heads = {heads.query, pad(heads.key, 2, heads.key.size(2)), pad(heads.value, 2, heads.value.size(2))};
+  if (copies) {
+    const auto copy = [](const Tensor& states, DType dtype) { return pad(to(states, dtype), 2, states.size(2)); };
+    const DType empty_values = (runtime().behaviour.cache_widens_values ? heads.key : heads.value).dtype();
+    heads = {heads.query, copy(heads.key, heads.key.dtype()),
+             copy(heads.value, promote(empty_values, heads.value.dtype()))};
+  }
   inputs.collected->kv_cache.insert(inputs.collected->kv_cache.end(), {heads.key, heads.value});
 }
 

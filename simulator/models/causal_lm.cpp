@@ -38,16 +38,20 @@ CausalLm::CausalLm(const ModelSpec& spec, Kernels kernels)
   lm_head->normalizes_weight = spec.head.normalizes_weight;
   loss_scope = make<Module>("loss");
   if (spec.head.further_tokens > 0) further_tokens = make<FurtherTokens>(spec, *embed_tokens);
-  add_rotary_buffers();
+  add_position_buffers();
 }
 
-void CausalLm::add_rotary_buffers() {
+void CausalLm::add_position_buffers() {
   const ModelSpec& spec = spec_;
   if (spec.vision && spec.vision->kind == VisionSpec::Kind::pixtral && runtime().behaviour.tower_caches_frequencies) {
     const Shape table{spec.vision->most_side * spec.vision->most_side, spec.vision->width / spec.vision->heads};
     for (const char* name : {"inv_freq", "original_inv_freq"}) {
       buffers.push_back({name, tower->id(), without_data(table, DType::fp32)});
     }
+  }
+  if (spec.audio && spec.audio->most_positions > 0) {
+    const Shape table{spec.audio->most_positions, spec.audio->width};
+    buffers.push_back({"positional_embedding", audio_tower_->id(), without_data(table, DType::fp32)});
   }
   const bool transformers_caches = runtime().behaviour.rotary_tables == RotaryTablesAre::cached_by_each_layer &&
                                    !spec.uses_remote_code && !spec.fused.is_megatrons;

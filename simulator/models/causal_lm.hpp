@@ -30,7 +30,7 @@ class CausalLm final : public Module {
   bool embeds_ahead = false;  // It is called with `inputs_embeds`, which already hold the pictures.
 
  private:
-  void add_rotary_buffers();
+  void add_position_buffers();
   struct Masks {
     Tensor full;
     Tensor sliding;

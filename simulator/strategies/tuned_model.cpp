@@ -151,7 +151,7 @@ void TunedModel::quantize() {
   };
   for (Linear* layer : model_.all<Linear>()) {
     const std::string& name = layer->name();
-    if (layer == model_.lm_head || mentions_any(name, format.spared)) continue;
+    if ((layer == model_.lm_head && !format.takes_head) || mentions_any(name, format.spared)) continue;
     if (format.spares_routers && name.ends_with("mlp.gate")) continue;
     if (!format.is_bitsandbytes() && (name.ends_with("gate") || mentions_any(name, {"visual", "vision_tower"}))) {
       continue;

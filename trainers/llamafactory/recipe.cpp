@@ -55,6 +55,8 @@ Loss loss_of(const Objective& objective, const Release& release) {
 
 Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, const Stack& stack) {
   const Release release(stack);
+  // model/model_utils/kv_cache.py, configure_kv_cache, does not reach the config of a model inside another.
+  const bool misses_cache = model.family->root_key != nullptr && is_language_modelling(job.objective);
   return {
       // model/loader.py, load_model, keeps only an Omni model's thinker.
       .drops_idle_weights = true,
@@ -67,7 +69,8 @@ Recipe recipe_for(const Fields& train, const Job& job, const ModelSpec& model, c
       .checkpoints_require_mask_gradients = !release.checkpoints_only_what_trains(),
       .backward_reaches_embeddings = !release.leaves_embeddings_alone(),
       .offers_liger = release.has_liger() && has_own_liger_switch(model),
-      .keeps_kv_cache = !release.turns_cache_off(),
+      .keeps_kv_cache = !release.turns_cache_off() || misses_cache,
+      .evaluation_keeps_kv_cache = misses_cache,
       .fuses_delta_convolution = release.patches_delta_rule() && !job.is<Chat>(),
       .flattens_3d_positions = release.patches_delta_rule(),
       .marks_experts_as_leaves =
@@ -89,6 +92,8 @@ ModelSpec as_loaded(ModelSpec model, const Fields& train, const char* bits_key, 
   const Release release(scenario.stack);
   if (model.quantization.method == Quantization::Method::none) {
     model.quantization = read_bitsandbytes(train, bits_key, scenario.stack);
+    // transformers' quantizers/base.py, get_keys_to_not_convert, takes a model's last weight for its head.
+    model.quantization.takes_head = !model.idle_weights.empty();
   }
   const DType dtype = compute_dtype(train, job, model, scenario.cluster.device);
   model.quantization.compute_dtype = dtype;
