@@ -217,6 +217,28 @@ def test_offloaded_checkpoints_stop_at_per_layer_embeddings_and_are_not_planned(
     assert "checkpointing offloaded" not in memplan.run("explore", "gemma-4-E2B", "--device", "rtx-4090").stdout
 
 
+@pytest.mark.parametrize(
+    ("model", "keys", "leaks"),
+    [
+        ("gemma-4-31B", {"finetuning_type": "freeze", "freeze_trainable_layers": -2}, True),
+        ("gemma-4-31B", {"finetuning_type": "freeze", "freeze_trainable_layers": -2, "use_unsloth_gc": True}, True),
+        ("gemma-4-31B", {"finetuning_type": "freeze", "freeze_trainable_layers": 1}, False),
+        ("gemma-4-31B", {"lora_target": "v_proj"}, True),  # Its full layers have no such projection.
+        ("gemma-4-31B", {"lora_target": "q_proj,v_proj"}, False),
+        ("gemma-4-E2B", {"finetuning_type": "freeze", "freeze_trainable_layers": -14}, True),
+        ("gemma-4-E2B", {"finetuning_type": "freeze", "freeze_trainable_layers": -15}, False),  # 20 only borrow.
+        ("gemma-4-E2B", {"lora_target": "k_proj"}, False),
+    ],
+)
+def test_frozen_layers_that_share_keys_leak_after_a_reentrant_checkpoint(memplan, model, keys, leaks):
+    job = [write_job(memplan, model, cutoff_len=256, **keys), "--device", "h200"]
+    report = memplan.json("check", *job)
+    assert (report["verdict"], "shared_keys_leak" in warning_ids(report)) == ("crash" if leaks else "fits", leaks)
+    if leaks:
+        assert memplan.run("plan", *job, "--out", "planned").returncode == 0
+        assert memplan.json("check", "planned/train.yaml", "--device", "h200")["verdict"] == "fits"
+
+
 def test_omni_cannot_be_a_reward_model(memplan):
     report = memplan.json("check", write_job(memplan, "Qwen2.5-Omni-7B", stage="rm", cutoff_len=64), *A100)
     assert (report["verdict"], "model_cannot_load" in warning_ids(report)) == ("crash", True)

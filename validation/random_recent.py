@@ -39,6 +39,9 @@ def draw_llamafactory_job(draw: random.Random, seed: int, number: int) -> Case:
         case["devices"] = 1  # DDP would wait for the gradients of the indexer, or of an idle tower.
     if decoder_of(model_config(case)).get("hidden_size_per_layer_input"):
         train.pop("use_unsloth_gc", None)  # It would go backward through the per-layer embeddings twice.
+    if family == "gemma4" and train.get("freeze_trainable_layers", 0) < 0:
+        train.pop("use_unsloth_gc", None)
+        train["use_reentrant_gc"] = False  # Otherwise every batch leaks its shared keys.
     if family == "qwen2_5_omni":
         train.pop("packing", None)
         train.pop("neat_packing", None)

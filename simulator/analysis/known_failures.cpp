@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "model_specs/job/trainer.hpp"
+#include "simulator/models/sharing_attention.hpp"
 #include "simulator/strategies/tuned_model.hpp"
 
 namespace memplan {
@@ -34,6 +35,26 @@ bool may_fill_device_as_it_loads(const Scenario& scenario) {
   const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
   const Bytes whole = TunedModel(scenario).counts().total * size_of(scenario.model.dtype);
   return whole > scenario.cluster.capacity() - scenario.cluster.margin;
+}
+
+// modeling_gemma4.py, Gemma4TextModel.forward, hands one dict to all layers. A lender outside a checkpoint puts keys
+// there whose graph leads back to an earlier checkpoint, which holds the dict. Python cannot collect such a cycle.
+bool leaks_lent_keys(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  const AttentionSpec* attention = scenario.model.attention();
+  const bool may_pass_over_layers = job.freeze.layers < 0 || !job.lora.targets.empty() || !job.lora.pattern.empty();
+  if (attention == nullptr || !attention->sharing || !job.checkpoints || job.recipe.checkpoints_frozen_layers ||
+      job.checkpointing == Checkpointing::non_reentrant || !may_pass_over_layers) {
+    return false;
+  }
+  Recording unused;
+  const Runtime state(unused, scenario.cluster.device, scenario.stack.behaviour);
+  const TunedModel model(scenario);
+  const std::vector<DecoderLayer*> layers = model.module().all<DecoderLayer>();
+  const auto is_checkpointed = [](const DecoderLayer* layer) { return layer->wrapper != nullptr; };
+  return std::any_of(std::ranges::find_if(layers, is_checkpointed), layers.end(), [&](const DecoderLayer* layer) {
+    return !is_checkpointed(layer) && dynamic_cast<const SharingAttention&>(layer->mixer()).lends();
+  });
 }
 
 }  // namespace
@@ -98,6 +119,13 @@ std::vector<Hazard> hazards_of(const Scenario& scenario) {
                                    "them, and they do not fit unquantized; set {}=1, or use 5.4 or later",
                                    kSerialLoading),
                        Severity::tight});
+  }
+  if (leaks_lent_keys(scenario)) {
+    hazards.push_back({kLentKeysLeak,
+                       fmt::format("this model's frozen later layers keep tensors of every batch for good, so memory "
+                                   "grows until the device is full; turn {} and {} off",
+                                   scenario.key_of(Setting::reentrant_checkpoints),
+                                   scenario.key_of(Setting::offloaded_checkpoints))});
   }
   if (has_loose_experts(scenario)) {
     hazards.push_back(

@@ -12,6 +12,7 @@ namespace {
 // The last layer of each kind that has keys of its own lends them, even where none borrows.
 bool is_lender(const ModelSpec& model, Count layer) {
   const LayerSpec& own = model.layers[layer];
+  if (own.borrows_keys()) return false;
   return std::none_of(model.layers.begin() + layer + 1, model.layers.end(),
                       [&](const LayerSpec& later) { return later.window() == own.window() && !later.borrows_keys(); });
 }

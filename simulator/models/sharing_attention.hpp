@@ -12,6 +12,7 @@ class SharingAttention final : public TokenMixer {
   SharingAttention(Module& parent, const ModelSpec& model, Count layer, Attention kind);
 
   Tensor operator()(const Tensor& hidden, const LayerInputs& inputs, Tensor& weights) const override;
+  bool lends() const { return lends_; }
 
  private:
   void make_states(const Tensor& hidden, const LayerInputs& inputs, Heads& heads) const;

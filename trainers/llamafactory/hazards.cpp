@@ -98,7 +98,9 @@ void add_collator_hazards(Scenario& scenario) {
 
 void mend_hazard(const std::string& id, Sources& sources) {
   if (id == kLayerInputs) sources = sources.trainer->apply(sources, {.recompute = Recompute::on});
-  if (id == kKtoCheckpoints) sources = sources.trainer->apply(sources, {.recompute = Recompute::on, .reenters = false});
+  if (id == kKtoCheckpoints || id == kLentKeysLeak) {
+    sources = sources.trainer->apply(sources, {.recompute = Recompute::on, .reenters = false});
+  }
   if (id == kOptimizerHazard) sources.train.set("optim", "adamw_torch");
   if (id == kPrecision) sources.train.set(sources.hardware.device.has_bf16 ? "bf16" : "fp16", true);
   if (id != kPacking) return;
