@@ -316,6 +316,18 @@ def test_the_lora_kernels_stop_at_olmos_attention(memplan):
     assert check(memplan, model="Olmo-3-7B", lora_mlp_kernel=True, **LORA)["verdict"] == "fits"
 
 
+def test_ligers_mlp_fits_gemma_4s_wider_layers_only_from_liger_0_8_1(memplan):
+    config = job(memplan, "gemma-4-E2B", plugins=[LIGER], liger_glu_activation=True)
+    assert "too narrow" in memplan.error("check", config, *A100, "--stack", "axolotl=0.17.0")
+    assert memplan.json("check", config, *A100, "--stack", "axolotl=0.21.0")["verdict"] == "fits"
+
+
+def test_all_linear_layers_are_not_advised_where_they_are_what_fails(memplan):
+    message = memplan.error("check", job(memplan, "gemma-4-E2B", **LORA), *A100)
+    assert "language model alone" in message
+    assert "lora_target_linear: true" not in message
+
+
 def test_ligers_parts_are_refused_for_a_family_whose_kernels_are_not_modelled(memplan):
     config = job(memplan, "Olmo-3-7B", plugins=[LIGER], liger_rms_norm=True)
     assert "liger_rms_norm" in memplan.error("check", config, *A100)

@@ -133,7 +133,8 @@ std::vector<Family> gemma4_families() {
                     .defaults = kDefaults,
                     .own_keys = {{"top_k_experts", "num_experts_per_tok"}},
                     .versions = {.shares_loss_since = {5, 6}},
-                    .ecosystem = {.peft_finds_experts_since = kNever}};
+                    .ecosystem = {.liger = {.norms = true, .mlp = true, .norm_keeps_gradient = true},
+                                  .peft_finds_experts_since = kNever}};
   Family whole = text;
   whole.type = "gemma4";
   whole.read = gemma4;

@@ -121,11 +121,11 @@ std::vector<Hazard> hazards_of(const Scenario& scenario) {
                        Severity::tight});
   }
   if (leaks_lent_keys(scenario)) {
-    hazards.push_back({kLentKeysLeak,
-                       fmt::format("this model's frozen later layers keep tensors of every batch for good, so memory "
-                                   "grows until the device is full; turn {} and {} off",
-                                   scenario.key_of(Setting::reentrant_checkpoints),
-                                   scenario.key_of(Setting::offloaded_checkpoints))});
+    hazards.push_back(
+        {kLentKeysLeak, fmt::format("this model's frozen later layers keep tensors of every batch for good, so memory "
+                                    "grows until the device is full; turn {} and {} off",
+                                    scenario.key_of(Setting::reentrant_checkpoints),
+                                    scenario.key_of(Setting::offloaded_checkpoints))});
   }
   if (has_loose_experts(scenario)) {
     hazards.push_back(

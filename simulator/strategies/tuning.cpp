@@ -135,10 +135,13 @@ std::vector<Module*> adapted_layers(const CausalLm& model, const Job& job, const
                                     const Trainer& trainer) {
   const ModelSpec& spec = model.spec();
   Names targets = job.lora.pattern.empty() ? job.lora.targets : names_that_match(model, job.lora.pattern);
-  if (targets.empty() || std::erase(targets, kAllLinear) > 0) {
-    std::ranges::copy(linear_names(model, job), std::back_inserter(targets));
-  }
+  const bool asks_for_all = targets.empty() || std::erase(targets, kAllLinear) > 0;
+  if (asks_for_all) std::ranges::copy(linear_names(model, job), std::back_inserter(targets));
   const auto fail = [&](const std::string& cause) {
+    if (asks_for_all) {
+      throw SettingError(Setting::lora_targets,
+                         cause + "; in place of all linear layers, name those of the language model alone");
+    }
     throw SettingError(Setting::lora_targets, fmt::format("{}: {}; {}, or some of {}", fmt::join(targets, ","), cause,
                                                           trainer.advice(Advice::on_all_linear_layers),
                                                           fmt::join(linear_names(model, job), ", ")));

@@ -60,10 +60,18 @@ void refuse_for_losses(const Sources& sources, const Scenario& scenario) {
   if ((job.uses_liger || train.flag("liger_cross_entropy")) && !scenario.stack.behaviour.liger_knows_model) {
     train.fail("plugins", fmt::format("Liger's loss is not modelled for {} models", model.family->type));
   }
+  const LigerParts& liger = model.family->ecosystem.liger;
   for (const char* key : {"liger_rope", "liger_rms_norm", "liger_layer_norm", "liger_glu_activation"}) {
-    if (train.flag(key) && !model.family->ecosystem.liger.loss) {
+    if (train.flag(key) && !liger.loss && !liger.norms) {
       train.fail(key, fmt::format("Liger's kernels for {} models are not modelled", model.family->type));
     }
+  }
+  // integrations/liger/plugin.py has an MLP of its own for Gemma 4 until Liger knows the family, with one width.
+  const auto* last = std::get_if<MlpSpec>(&model.layers.back().feed_forward);
+  if (model.liger.mlp && last != nullptr && last->width != model.mlp()->width &&
+      !scenario.stack.is_at_least("liger-kernel", {0, 8, 1})) {
+    train.fail("liger_glu_activation",
+               "with this Liger, Axolotl builds the model's later MLPs too narrow for their weights; set it to false");
   }
 }
 

@@ -74,7 +74,9 @@ bool attends_by_sample(const Sources& sources, const Scenario& scenario) {
 // integrations/liger/plugin.py, LigerPlugin.pre_model_load. The Hub's kernel for RMSNorm is Liger's too.
 LigerParts liger_parts(const Sources& sources, const LoraKernels& kernels) {
   const Fields train(sources.train);
-  LigerParts parts = sources.stack.behaviour.liger;
+  // Where Liger's loss is not modelled for a family, Axolotl can still ask for its other kernels alone.
+  const LigerParts& of_family = sources.model->family->ecosystem.liger;
+  LigerParts parts = of_family.loss ? sources.stack.behaviour.liger : of_family;
   const auto keep_if = [&](bool& part, const char* key) { part = part && train.flag(key); };
   const bool rotates_by_default = sources.model->vision && has_plugin(train, kLigerPlugin) && since(sources, {0, 17});
   parts.rotary &= train.flag("liger_rope", rotates_by_default);
