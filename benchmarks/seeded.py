@@ -4,6 +4,7 @@ import itertools
 import random
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,15 +66,21 @@ def draw_commands(seed: int, folder: Path) -> Iterator[tuple[str, Command]]:
         )
 
 
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except subprocess.CalledProcessError as error:
+        if error.returncode != 2:
+            raise
+
+
 def time_each(commands: Iterable[tuple[str, Command]], count: int, repeated: int) -> list[Timed]:
     """Times the first `count` that memplan does not refuse, and returns them from the fastest to the slowest."""
     timed: list[Timed] = []
     for model, command in commands:
-        try:
+        with unless_refused():
             timed.append(Timed(run_process(command), model, command))
-        except subprocess.CalledProcessError as error:
-            if error.returncode != 2:
-                raise
         if len(timed) == count:
             break
     timed.sort()
@@ -91,7 +98,11 @@ def ratios_to(baseline: Path, timed: list[Timed], repeated: int) -> list[float]:
     def ratio(command: Command, runs: int) -> float:
         return time_ratio(*interleave([command, [str(baseline / "memplan"), *command[1:]]], runs, run_process))
 
-    once = sorted((ratio(job.command, 1), job.command) for job in timed)
+    once = []
+    for job in timed:
+        with unless_refused():  # An older build lacks the newer families.
+            once.append((ratio(job.command, 1), job.command))
+    once.sort()
     again = [ratio(command, REPEATS) for _, command in once[-repeated:]]
     return sorted([found for found, _ in once[:-repeated]] + again)
 
