@@ -201,6 +201,35 @@ def test_peft_refuses_an_adapter_on_mambas_output(memplan):
     assert "mamba_cannot_be_adapted" not in warning_ids(memplan.json(*job, "peft=0.20.0", "lora_target=in_proj"))
 
 
+@pytest.mark.parametrize(
+    ("model", "keys", "crashes"),
+    [  # Each was run under the tracer.
+        ("Nemotron-3-Nano-30B-A3B", {}, True),
+        ("Llama-4-Maverick-17B-128E", {}, True),
+        ("gemma-3-4b", {}, True),
+        ("gemma-3-4b", {"enable_liger_kernel": True}, False),
+        ("gemma-3-4b", {"use_dft_loss": True}, False),
+        ("gemma-4-26B-A4B", {}, False),
+        ("Nemotron-3-Nano-30B-A3B", {"neat_packing": False}, False),
+    ],
+)
+def test_some_models_cannot_take_the_mask_of_neat_packing(memplan, model, keys, crashes):
+    job = write_job(memplan, model, **{"cutoff_len": 1024, "packing": True, "neat_packing": True} | keys)
+    assert ("packed_mask_misread" in warning_ids(memplan.json("check", job, *A100))) == crashes
+
+
+@pytest.mark.parametrize("model", ["gemma-4-E2B", "Llama-4-Maverick-17B-128E", "GLM-5"])
+def test_flash_attention_is_refused_for_a_model_that_cannot_run_it(memplan, model):
+    assert "flash_attn" in memplan.error("check", write_job(memplan, model, flash_attn="fa2"), *A100)
+
+
+@pytest.mark.parametrize(("model", "first"), [("Llama-4-Maverick-17B-128E", "4.54"), ("Mistral-Small-3.1-24B", "4.52")])
+def test_a_familys_early_code_is_refused(memplan, model, first):
+    job = ["check", write_job(memplan, model, cutoff_len=64), *A100, "--stack"]
+    assert f"use {first}" in memplan.error(*job, "transformers=4.51.3")
+    assert memplan.json(*job, f"transformers={first}.1")["stack"]["transformers"] == f"{first}.1"
+
+
 def test_omnis_speech_decoder_stops_zero3_unless_it_is_left_out(memplan):
     job = ["check", "model=Qwen2.5-Omni-7B", "max_length=64", "--trainer", "swift", *A100, "--devices", 2]
     assert memplan.json(*job, "deepspeed=zero2")["verdict"] == "fits"

@@ -18,6 +18,8 @@ def cut_decoder(decoder: Config, layers: int, experts: int) -> Config:
         is_sequence = isinstance(value, list) or key.endswith("pattern") and isinstance(value, str)
         if is_sequence and len(value) == decoder["num_hidden_layers"]:
             changes[key] = value[:layers]
+    if "*" not in changes.get("hybrid_override_pattern", "*"):  # A cache takes its length from a layer of attention.
+        changes["hybrid_override_pattern"] = changes["hybrid_override_pattern"][:-1] + "*"
     if decoder.get("num_kv_shared_layers"):  # Each kind of layer must come before those that share its keys.
         kinds = [("full_attention", "sliding_attention")[(layers - 1 - i) % 2] for i in range(layers)]
         changes |= {"layer_types": kinds, "num_kv_shared_layers": layers // 2}

@@ -42,6 +42,8 @@ def draw_llamafactory_job(draw: random.Random, seed: int, number: int) -> Case:
     if family == "gemma4" and train.get("freeze_trainable_layers", 0) < 0:
         train.pop("use_unsloth_gc", None)
         train["use_reentrant_gc"] = False  # Otherwise every batch leaks its shared keys.
+    if family == "nemotron_h":
+        train.pop("neat_packing", None)  # Its Mamba layers cannot take the square mask.
     if family == "qwen2_5_omni":
         train.pop("packing", None)
         train.pop("neat_packing", None)

@@ -19,6 +19,8 @@ enum class Projections { separate, sliced, split };  // how the query, key and v
 
 enum class EmbeddingScaling { none, in_decoder, in_embedding, after_embedding };
 enum class LossKind { standard, unwidened, z_loss, widened, widened_for_a_moment, masked, masked_unwidened, chunked };
+constexpr bool is_masked(LossKind kind) { return kind == LossKind::masked || kind == LossKind::masked_unwidened; }
+
 enum class QkNorm { none, of_each_head, of_all_heads, after_rotation };  // The last has no weights.
 enum class QueryScaling { none, in_own_dtype, in_fp32 };                 // by the token's position
 // Of eager attention. The last first subtracts each row's largest score.

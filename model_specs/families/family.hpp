@@ -35,6 +35,8 @@ struct VersionLimits {
   Version views_stacked_experts_since{};
   // `*ForConditionalGeneration.forward` calls the shared loss function, and no longer picks out the real tokens.
   Version shares_loss_since{};
+  // Releases between the family's first and this one had other code for it, which is not modelled.
+  Version modelled_since{};
   // `supports_gradient_checkpointing` is true.
   Version checkpoints_since{};
   // `*RMSNorm.forward` applies its weight before it narrows the result.

@@ -88,7 +88,8 @@ std::vector<Family> llama4_families() {
                     .first_release = {4, 51},
                     .read = llama4_text,
                     .defaults = kDefaults,
-                    .versions = {.layers_checkpoint_themselves_since = {4, 53}, .shares_loss_since = {5, 17}},
+                    // Before Llama4Router, the router took an adapter, and at first the masks were made otherwise.
+                    .versions = {.shares_loss_since = {5, 17}, .modelled_since = {4, 54}},
                     .ecosystem = {.peft_targets = "q_proj,v_proj", .peft_finds_experts_since = kNever}};
   Family whole = text;
   whole.type = "llama4";

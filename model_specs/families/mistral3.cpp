@@ -54,7 +54,8 @@ std::vector<Family> mistral3_families() {
            .first_release = {4, 50},
            .read = nullptr,
            .read_tower = pixtral,
-           .versions = {.layers_checkpoint_themselves_since = {4, 53}},
+           // At first it had a loss of its own, and its tower had no SDPA.
+           .versions = {.layers_checkpoint_themselves_since = {4, 53}, .modelled_since = {4, 52}},
            .decoders = {"mistral", "ministral3"}}};
 }
 

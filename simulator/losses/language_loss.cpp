@@ -11,8 +11,6 @@
 namespace memplan {
 namespace {
 
-bool is_masked(LossKind kind) { return kind == LossKind::masked || kind == LossKind::masked_unwidened; }
-
 Tensor shifted_loss(const Tensor& logits, const Tensor& labels, LossKind kind) {
   const Count predicted = std::max<Count>(labels.size(1) - 1, 1);
   const Tensor targets = contiguous(slice(labels, 1, predicted));

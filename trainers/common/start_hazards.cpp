@@ -94,6 +94,9 @@ void add_start_hazards(const Sources& sources, const KeyTable& keys, Scenario& s
         {"model_not_in_version",
          fmt::format("transformers {} has no {} models, which came in {}", stack.versions.at("transformers"),
                      model.family->type, fmt::join(model.first_release, "."))});
+  } else if (const Version& since = model.family->versions.modelled_since; !stack.is_at_least("transformers", since)) {
+    throw InputError(fmt::format("transformers {} has early code for {} models, which is not modelled; use {} or later",
+                                 stack.versions.at("transformers"), model.family->type, fmt::join(since, ".")));
   }
   if (reads_router_weight_directly(scenario) && scenario.model.quantization.method == Quantization::Method::bnb4) {
     scenario.hazards.push_back({"model_cannot_load",

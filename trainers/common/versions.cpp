@@ -207,8 +207,8 @@ std::vector<Versions> alternatives_to(const std::string& library, const Stack& s
     const Version version = parse_version(text);
     if (version == parse_version(stack.versions.at(library)) || !accepted.accepts(text)) continue;
     // transformers 5 needs PEFT 0.18.
-    const bool goes_with_others =
-        version >= model.first_release && (version[0] < 5 || stack.is_at_least("peft", {0, 18}));
+    const bool goes_with_others = version >= std::max(model.first_release, model.family->versions.modelled_since) &&
+                                  (version[0] < 5 || stack.is_at_least("peft", {0, 18}));
     if (library != "transformers" || goes_with_others) found.push_back({{library, text}});
   }
   return found;

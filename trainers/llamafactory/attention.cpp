@@ -35,6 +35,10 @@ Attention read_attention(const Sources& sources) {
   }
   const bool has_sdpa = is_cuda ? stack.behaviour.has_sdpa : stack.behaviour.ascend_has_sdpa;
   if (wanted == Attention::sdpa && !has_sdpa) wanted = Attention::eager;
+  // A model's own code ignores the choice, and LLaMA-Factory replaces it where there are sinks. The others stop.
+  if (wanted == Attention::flash && !model.offers(wanted) && !model.uses_remote_code && !attention.has_sinks) {
+    Fields(sources.train).fail("flash_attn", "this model does not run with FlashAttention-2; use sdpa");
+  }
   return model.offers(wanted) ? wanted : model.attention_kernels.front();
 }
 

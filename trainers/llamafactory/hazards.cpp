@@ -75,6 +75,17 @@ bool lacks_precision(const Scenario& scenario) {
          (job.tuning == Tuning::freeze || (has_pictures(scenario.media) && job.frozen.tower != job.frozen.projector));
 }
 
+// data/collator.py, SFTDataCollatorWith4DAttentionMask, gives the model a square mask. Mamba layers and a loss that
+// picks out the real tokens (modeling_gemma3.py, Gemma3ForConditionalGeneration.forward) take it for one of padding.
+bool misreads_square_mask(const Scenario& scenario) {
+  const Job& job = scenario.job;
+  const ModelSpec& model = scenario.model;
+  if (!job.separates_packed || job.attention == Attention::flash) return false;
+  const bool passes_labels = !std::holds_alternative<TokenLosses>(job.recipe.loss);
+  const bool picks_real_tokens = is_masked(model.head.loss) && !scenario.stack.behaviour.family_shares_loss;
+  return model.mamba() != nullptr || (picks_real_tokens && passes_labels && !model.liger.loss);
+}
+
 void add_collator_hazards(Scenario& scenario) {
   const Job& job = scenario.job;
   const ModelSpec& model = scenario.model;
@@ -86,6 +97,11 @@ void add_collator_hazards(Scenario& scenario) {
          fmt::format(
              "the collator pads a packed row and not its positions, so the first step fails; set cutoff_len: {}",
              round_up(job.cutoff, job.recipe.padding_multiple))});
+  }
+  if (misreads_square_mask(scenario)) {
+    scenario.hazards.push_back({"packed_mask_misread",
+                                "this model cannot take the mask that neat_packing makes, so the first step fails; set "
+                                "neat_packing: false"});
   }
   if (job.is<Kto>() && has_pictures(scenario.media) && needs_token_types(model, scenario.stack)) {
     scenario.hazards.push_back({"kto_with_pictures",
