@@ -41,6 +41,8 @@ struct VersionLimits {
   Version checkpoints_since{};
   // `*RMSNorm.forward` applies its weight before it narrows the result.
   Version weighs_norms_in_fp32_since{};
+  // From the first release until the second, all kinds of layer share one pair of rotary tables, in the input's dtype.
+  std::pair<Version, Version> has_plain_rotary_tables{};
   // Unlike those above, this one takes something away: the model can no longer be loaded with SDPA.
   Version refuses_sdpa_since = kNever;
 

@@ -36,7 +36,10 @@ std::vector<Family> olmo_families() {
            .first_release = {4, 47},
            .read = olmo2,
            .versions = {.layers_checkpoint_themselves_since = {4, 53}}},
-          {.type = "olmo3", .first_release = {4, 57}, .read = olmo3}};
+          {.type = "olmo3",
+           .first_release = {4, 57},
+           .read = olmo3,
+           .versions = {.has_plain_rotary_tables = {{5}, {5, 13}}}}};
 }
 
 }  // namespace memplan

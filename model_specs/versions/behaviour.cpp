@@ -107,6 +107,8 @@ Behaviour behaviour_of(const Stack& stack, const ModelSpec& model) {
       .family_shares_loss = since("transformers", family.shares_loss_since),
       .family_checkpoints = since("transformers", family.checkpoints_since),
       .family_weighs_norms_in_fp32 = since("transformers", family.weighs_norms_in_fp32_since),
+      .family_has_plain_rotary_tables = since("transformers", family.has_plain_rotary_tables.first) &&
+                                        !since("transformers", family.has_plain_rotary_tables.second),
       .evaluation_skips_logits = fifth(15),
       .prefill_keeps_last_logits = since("transformers", family.keeps_last_logits_since),
       .embeddings_keep_fp32_state = transformers(52),

@@ -170,6 +170,7 @@ struct Behaviour {
   bool family_shares_loss = true;
   bool family_checkpoints = true;
   bool family_weighs_norms_in_fp32 = true;
+  bool family_has_plain_rotary_tables = false;
   // Liger's loss makes no logits in evaluation either (trainer.py, Trainer.prediction_step, `skip_logits`).
   bool evaluation_skips_logits = false;
   // Generation computes logits for the prompt's last token only (generation/utils.py, GenerationMixin.generate).

@@ -189,7 +189,9 @@ Tensor CausalLm::decode(const Batch& batch, const Tensor& embeddings, const std:
   const RotaryTables rotary =
       shared_rotary_tables(batch.shape, embeddings, std::max(spec_.rotary.dim, spec_.rotary.dim_of_full_layers));
   const RotaryTables sliding_rotary =
-      spec_.rotary.differs_by_layer_kind ? shared_rotary_tables(batch.shape, embeddings, spec_.rotary.dim) : rotary;
+      spec_.rotary.differs_by_layer_kind && !runtime().behaviour.family_has_plain_rotary_tables
+          ? shared_rotary_tables(batch.shape, embeddings, spec_.rotary.dim)
+          : rotary;
   const bool scales = spec_.scaling == EmbeddingScaling::in_decoder && !embed_tokens->scales_output;
   Tensor hidden = scales ? mul_scalar(embeddings) : embeddings;
   const std::size_t levels = spec_.vision ? spec_.vision->deepstack_blocks.size() : 0;

@@ -64,7 +64,8 @@ RotaryTables rotary_tables(const BatchShape& batch, const Rotary& rotary, DType 
   if (rotary.kind == Rotary::Kind::complex) return {angles, angles};
   const Tensor cos = mul_scalar(empty_like("cos", angles));
   const Tensor sin = mul_scalar(empty_like("sin", angles));
-  if (rotary.kind == Rotary::Kind::in_fp32 || rotary.kind == Rotary::Kind::fp32_tables) return {cos, sin};
+  const bool stays_wide = rotary.kind == Rotary::Kind::in_fp32 || rotary.kind == Rotary::Kind::fp32_tables;
+  if (stays_wide && !runtime().behaviour.family_has_plain_rotary_tables) return {cos, sin};
   return {to(cos, dtype), to(sin, dtype)};
 }
 
